@@ -1,0 +1,68 @@
+"""What passes between the runner and a worker: a call of a public function, and its outcome."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+from ._dtypes import Array
+
+#: The result itself; the gradient of `sum(cotangent * result)`; the derivative of the result
+#: along the tangents; and the derivative of that gradient along the tangents.
+QUANTITIES = ("value", "reverse", "forward", "second")
+
+
+def is_result(quantity: str) -> bool:
+    """Say whether a quantity is shaped like the result. The others have a part for each input."""
+    return quantity in ("value", "forward")
+
+
+@dataclass(frozen=True)
+class Call:
+    """A call, in NumPy arrays. Floats are held in float64, and are exact in `dtype`."""
+
+    function: str
+    dtype: str
+    arrays: Mapping[str, Array]
+    options: Mapping[str, Any]
+    #: The names of the arrays that are passed by position.
+    positional: tuple[str, ...]
+    quantities: tuple[str, ...]
+    cotangent: Array
+    #: One for each array to differentiate by.
+    tangents: Mapping[str, Array]
+    checks: str = "eager"
+    #: The axis to split the arrays on, for the modes that use several devices.
+    split: int | None = None
+
+    @property
+    def signature(self) -> str:
+        """Say what a compiled function depends on, so that calls which agree can share one."""
+        kinds = [(name, array.shape, array.dtype.kind) for name, array in self.arrays.items()]
+        settings = (self.options, self.quantities, list(self.tangents), self.checks, self.split)
+        return repr((self.function, self.dtype, kinds, settings))
+
+    def bind(self, function: Callable[..., Any]) -> Callable[..., Any]:
+        """Return `function` as a function of the arrays alone, in their order."""
+        names, positional, options = tuple(self.arrays), self.positional, dict(self.options)
+
+        def bound(*arrays: Any) -> Any:
+            named = dict(zip(names, arrays, strict=True))
+            keywords = {name: named[name] for name in names if name not in positional}
+            result = function(*[named[name] for name in positional], **keywords, **options)
+            return result[1] if options.get("return_weights") else result
+
+        return bound
+
+
+@dataclass
+class Outcome:
+    """What a call gave: for each quantity its arrays, in float64 or int64, and their dtypes."""
+
+    arrays: dict[str, list[Array]] = field(default_factory=dict)
+    dtypes: dict[str, list[str]] = field(default_factory=dict)
+    #: The dtype that this backend's draws should have.
+    index_dtype: str = "int64"
+    #: An exception, a crash, or a broken promise such as a changed input.
+    fault: str = ""
+    #: Why the call was not made.
+    not_run: str = ""

@@ -1,0 +1,155 @@
+"""Definitions of the softmax family, entropies and divergences, for one row."""
+
+from collections.abc import Mapping
+from math import inf
+from typing import TypeAlias
+
+from . import tape
+from .context import INF, NAN, NEG_INF, NOUGHT, Context, Mask, Row, UnspecifiedError, kept
+from .elementwise import xlogx
+from .tape import Input, Number, mp
+
+LogProbs: TypeAlias = dict[int, Number]
+#: A number, or the one entry that an array of temperatures has for this row.
+Temperature: TypeAlias = float | list[Number]
+
+
+def _log_total(context: Context, shifted: Mapping[int, Number]) -> Number:
+    """Return the log of the summed exponentials of a row whose maximum is 0."""
+    masses = {index: tape.exp(entry) for index, entry in shifted.items()}
+    top = max(shifted, key=lambda index: shifted[index].value)
+    rest = mp.fsum(mass.value * (context.count(i) - (i == top)) for i, mass in masses.items())
+    return tape.log(context.total(masses), excess=rest)
+
+
+def live_log_probs(
+    context: Context, logits: Mapping[int, Number], temperature: Temperature = 1.0
+) -> LogProbs | None:
+    """Return the log-probabilities of the live classes, or None for a NaN row."""
+    divisor = temperature[0] if isinstance(temperature, list) else temperature
+    heat = divisor.value if isinstance(divisor, Number) else divisor
+    if not 0 <= heat < inf:
+        context.by_convention("a bad temperature")
+        if not logits:
+            raise UnspecifiedError
+        return None
+    if any(logit.is_nan for logit in logits.values()):
+        return None
+    live = {index: logit for index, logit in logits.items() if logit.value > -inf}
+    if not live:
+        context.by_convention("an empty row")
+        return {}
+    top = max(logit.value for logit in live.values())
+    if top == inf or heat == 0:
+        context.by_convention("a logit of +inf" if top == inf else "temperature 0")
+        winners = [index for index, logit in live.items() if logit.value == top]
+        return dict.fromkeys(winners, Number(-mp.log(sum(map(context.count, winners)))))
+    for logit in live.values():
+        if isinstance(logit, Input):
+            logit.size = logit.spread = top - logit.value
+    shifted = {index: (logit - top) / divisor for index, logit in live.items()}
+    log_total = -_log_total(context, shifted)
+    return {index: entry + log_total for index, entry in shifted.items()}
+
+
+def log_softmax(
+    context: Context, x: Row, where: Mask = None, temperature: Temperature = 1.0
+) -> list[Number]:
+    logits = kept(x, where)
+    found = live_log_probs(context, logits, temperature)
+    if found is None:
+        found = dict.fromkeys(logits, NAN)
+    return [found.get(index, NEG_INF) for index in range(len(x))]
+
+
+def softmax(
+    context: Context, x: Row, where: Mask = None, temperature: Temperature = 1.0
+) -> list[Number]:
+    return [
+        tape.exp(entry) if entry.is_finite else Number(mp.exp(entry.value))
+        for entry in log_softmax(context, x, where, temperature)
+    ]
+
+
+def logsumexp(context: Context, x: Row, where: Mask = None) -> Number:
+    live = {index: entry for index, entry in kept(x, where).items() if entry.value != -inf}
+    if any(entry.is_nan for entry in live.values()):
+        return NAN
+    top = max((entry.value for entry in live.values()), default=-inf)
+    if abs(top) == inf:
+        return Number(top)
+    for entry in live.values():
+        entry.spread = top - entry.value  # a shift moves the value, but no derivative
+    return _log_total(context, {index: entry - top for index, entry in live.items()}) + top
+
+
+def _total_or_limit(context: Context, terms: Mapping[int, Number]) -> Number:
+    if all(term.is_finite for term in terms.values()):
+        return context.total(terms)
+    return Number(sum(term.value for term in terms.values()))
+
+
+def entropy(context: Context, probs: Row, where: Mask = None) -> Number:
+    return _entropy_of(context, kept(probs, where))
+
+
+def _entropy_of(context: Context, probs: Mapping[int, Number]) -> Number:
+    if any(prob.value < 0 for prob in probs.values()):
+        return context.by_convention("a negative probability", NAN)
+    return -_total_or_limit(context, {i: xlogx(context, prob) for i, prob in probs.items()})
+
+
+def entropy_from_logits(
+    context: Context, logits: Row, where: Mask = None, temperature: Temperature = 1.0
+) -> Number:
+    found = live_log_probs(context, kept(logits, where), temperature)
+    if found is None:
+        return NAN
+    return -context.total({index: tape.exp(entry) * entry for index, entry in found.items()})
+
+
+def kl_divergence(context: Context, p: Row, q: Row, where: Mask = None) -> Number:
+    terms = {}
+    for index in kept(p, where):
+        mass, other = p[index], q[index]
+        if mass.is_nan or other.is_nan:
+            return NAN
+        if mass.value < 0 or other.value < 0:
+            return context.by_convention("a negative probability", NAN)
+        if mass.value == 0:
+            context.singular("a probability of 0")
+        else:
+            terms[index] = mass * (tape.log(mass) - tape.log(other)) if other.value else INF
+    return _total_or_limit(context, terms)
+
+
+def kl_divergence_from_logits(
+    context: Context, p_logits: Row, q_logits: Row, where: Mask = None, temperature: Temperature = 1.0
+) -> Number:
+    log_p = live_log_probs(context, kept(p_logits, where), temperature)
+    log_q = live_log_probs(context, kept(q_logits, where), temperature)
+    if log_p is None or log_q is None:
+        return NAN
+    if not log_p.keys() <= log_q.keys():
+        return INF
+    return context.total({i: tape.exp(entry) * (entry - log_q[i]) for i, entry in log_p.items()})
+
+
+def weight_entropy(context: Context, w: Row, mode: str = "normalized_abs") -> Number:
+    if mode == "softmax":
+        return entropy_from_logits(context, w)
+    if any(weight.is_nan for weight in w):
+        return NAN
+    sizes = {
+        index: abs(weight)
+        for index, weight in enumerate(w)
+        if weight.value > 0 or (weight.value < 0 and mode != "positive")
+    }
+    if mode != "normalized_abs":
+        return _entropy_of(context, sizes)
+    if not sizes:
+        return NOUGHT
+    if infinite := sum(context.count(i) for i, size in sizes.items() if not size.is_finite):
+        return Number(mp.log(infinite))
+    share = tape.reciprocal(context.total(sizes))
+    return _entropy_of(context, {index: size * share for index, size in sizes.items()})

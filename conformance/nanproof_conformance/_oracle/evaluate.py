@@ -1,0 +1,170 @@
+"""Turn a definition into expected values and derivatives, each with its unit of error."""
+
+from collections.abc import Callable, Collection, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from .._dtypes import Array, FloatType
+from . import tape
+from .context import Context, UnspecifiedError
+from .tape import NO_TERMS, Input, Number, Real, Sweep, Terms, mp
+
+_SMALLEST = 5e-324
+_LARGEST = float(np.finfo(np.float64).max)
+
+
+class Exact(NamedTuple):
+    """An exact array, and for each entry `eps` times the scale that the rules measure it on.
+
+    A unit of 0 asks for equality. A unit of NaN marks an entry that the rules leave open.
+    """
+
+    value: Array
+    unit: Array
+
+
+@dataclass
+class Answer:
+    """All that the oracle knows of one sample. A quantity has one array for each of its parts."""
+
+    quantities: dict[str, list[Exact]] = field(default_factory=dict)
+    value_convention: str = ""
+    slope_convention: str = ""
+
+
+@dataclass(frozen=True)
+class Question:
+    """One sample: a row, an entry or a head, with the directions to differentiate it along."""
+
+    arrays: Mapping[str, Array]
+    options: Mapping[str, Any]
+    cotangent: Array
+    tangents: Mapping[str, Array]
+    dtype: FloatType
+    result_dtype: FloatType
+    counts: Sequence[int] | None = None
+
+
+def _precision(arrays: Collection[Array]) -> int:
+    """Allow enough bits to square the ratio of any two inputs and still see it beside 1."""
+    exponents = [np.frexp(array[np.isfinite(array)])[1] for array in arrays]
+    reach = max((int(np.abs(each).max(initial=0)) for each in exponents), default=0)
+    return 128 + 64 * -(-reach // 16)
+
+
+def _wrap(array: Array) -> Array:
+    entries = [Input(x) if array.dtype.kind == "f" else x for x in array.ravel().tolist()]
+    return np.array(entries, dtype=object).reshape(array.shape)
+
+
+def _exact(shape: tuple[int, ...], pairs: Sequence[tuple[Real, Real]], eps: float) -> Exact:
+    units = [
+        min(max(float(eps * scale), _SMALLEST), _LARGEST) if scale else 0 for _, scale in pairs
+    ]
+    values = np.array([float(value) for value, _ in pairs], dtype=np.float64)
+    return Exact(values.reshape(shape), np.array(units, dtype=np.float64).reshape(shape))
+
+
+def _open(shape: tuple[int, ...]) -> Exact:
+    return Exact(np.full(shape, np.nan), np.full(shape, np.nan))
+
+
+def answer(definition: Callable[..., Any], question: Question, wanted: Collection[str]) -> Answer:
+    """Evaluate `definition` exactly, with those of its derivatives that are `wanted`."""
+    with mp.workprec(_precision(question.arrays.values())):
+        return _Evaluation(question).run(definition, wanted)
+
+
+class _Evaluation:
+    def __init__(self, question: Question) -> None:
+        self.question = question
+        self.context = Context(question.dtype, question.counts)
+        self.inputs = {name: _wrap(array) for name, array in question.arrays.items()}
+
+    def run(self, definition: Callable[..., Any], wanted: Collection[str]) -> Answer:
+        question, shape = self.question, self.question.cotangent.shape
+        arguments = {name: array.tolist() for name, array in self.inputs.items()}
+        try:
+            returned = definition(self.context, **arguments, **question.options)
+        except UnspecifiedError:
+            found = {"value": [_open(shape)], **self._open_derivatives(wanted)}
+            return Answer(found)
+        results = np.array(returned, dtype=object).reshape(shape)
+        found = {"value": [self._values(results)]}
+        if np.isnan(found["value"][0].value).any():
+            found |= self._open_derivatives(wanted)
+        elif question.tangents:
+            found |= self._derivatives(self._without_overflows(results), wanted)
+        return Answer(found, self.context.value_convention, self.context.slope_convention)
+
+    def _values(self, results: Array) -> Exact:
+        pairs = [
+            (y.value, abs(y.value) + tape.sensitivity(y) if y.is_finite else 0)
+            for y in results.flat
+        ]
+        exact = _exact(results.shape, pairs, self.question.result_dtype.eps)
+        if self.question.counts is not None and results.ndim:
+            # The second half repeats the first, where each entry moves on its own.
+            half = len(results) // 2
+            exact.unit[half:] = exact.unit[:half]
+        return exact
+
+    def _without_overflows(self, results: Array) -> Array:
+        """Make a constant of each result that is too large for its dtype."""
+        results = results.copy()
+        for index, result in np.ndenumerate(results):
+            if not result.is_finite:
+                self.context.singular("an infinite result")
+            elif np.isinf(self.question.result_dtype.round(float(result.value))):
+                results[index] = self.context.singular("a result that overflows")
+        return results
+
+    def _open_derivatives(self, wanted: Collection[str]) -> dict[str, list[Exact]]:
+        by_input = [_open(tangent.shape) for tangent in self.question.tangents.values()]
+        forward = [_open(self.question.cotangent.shape)]
+        found = {"reverse": by_input, "forward": forward, "second": by_input}
+        return {name: parts for name, parts in found.items() if name in wanted and by_input}
+
+    def _copies(self, array: Array) -> Sequence[int]:
+        """Say how many entries of a long row each entry of `array` stands for."""
+        counts = self.question.counts
+        return counts if counts is not None and array.shape == (len(counts),) else [1] * array.size
+
+    def _derivatives(self, results: Array, wanted: Collection[str]) -> dict[str, list[Exact]]:
+        question = self.question
+        order = tape.history(results.flat)
+        seeds: Sweep = {}
+        for y, weight, copies in zip(
+            results.flat, question.cotangent.flat, self._copies(results), strict=True
+        ):
+            seeds[y] = seeds.get(y, NO_TERMS) + Terms.single(mp.mpf(float(weight)) * copies)
+        gradients = tape.pull_back(order, seeds)
+        found = {"reverse": self._by_input(gradients)}
+        if "forward" in wanted or "second" in wanted:
+            directions = {
+                x: Terms.single(mp.mpf(float(step)))
+                for name, tangent in question.tangents.items()
+                for x, step in zip(self.inputs[name].flat, tangent.flat, strict=True)
+                if x.is_finite
+            }
+            tangents = tape.push_forward(order, directions)
+            slopes = [tangents.get(y, NO_TERMS) for y in results.flat]
+            pairs = [(slope.value, slope.size + slope.spread) for slope in slopes]
+            found["forward"] = [_exact(results.shape, pairs, question.result_dtype.eps)]
+            found["second"] = self._by_input(tape.pull_back_along(order, gradients, tangents))
+        return found
+
+    def _by_input(self, sweep: Sweep) -> list[Exact]:
+        def entry(x: Number, copies: int) -> tuple[Real, Real]:
+            if not x.is_finite:
+                return 0, 0
+            terms = sweep.get(x, NO_TERMS)
+            return terms.value / copies, (terms.size + terms.spread) / copies
+
+        arrays = [self.inputs[name] for name in self.question.tangents]
+        return [
+            _exact(x.shape, list(map(entry, x.flat, self._copies(x))), self.question.dtype.eps)
+            for x in arrays
+        ]

@@ -1,0 +1,136 @@
+"""The record of a run, and its JSON form."""
+
+import json
+from collections import Counter, defaultdict
+from collections.abc import Callable, Hashable, Iterable
+from dataclasses import asdict, dataclass, field
+from typing import Any, TypeVar
+
+from ._judge import Miss
+from ._native import GRADES
+
+#: Raised when an older reader could misread the file. Adding a key does not raise it.
+FORMAT = 1
+
+#: The target of the results that compare all the others with each other.
+AGREEMENT = "agreement"
+
+#: From worst to best. The frameworks' own functions get `GRADES` in their place.
+STATUSES = ("failed", "expected", "passed", "not run")
+
+_Key = TypeVar("_Key", bound=Hashable)
+
+
+@dataclass
+class Result:
+    """How one target did on one problem."""
+
+    #: "backend/mode/device", or `AGREEMENT`.
+    target: str
+    function: str
+    dtype: str
+    inputs: str
+    problem: str
+    status: str
+    #: The largest error in each quantity that was checked, in units. None stands for infinity.
+    errors: dict[str, float | None] = field(default_factory=dict)
+    notes: list[Miss] = field(default_factory=list)
+    #: The command that repeats a failure.
+    repeat: str = ""
+
+    @property
+    def backend(self) -> str:
+        return self.target.partition("/")[0]
+
+    @property
+    def is_native(self) -> bool:
+        return "/native/" in self.target
+
+
+@dataclass
+class Report:
+    """All that a run found."""
+
+    command: str
+    #: Of Python, the platform and each library that is installed.
+    versions: dict[str, str]
+    limits: dict[str, float]
+    seconds: float = 0.0
+    #: Each target that the suite knows, with the reason why it was not run, or "".
+    targets: dict[str, str] = field(default_factory=dict)
+    #: What else was left out, in words.
+    not_run: list[str] = field(default_factory=list)
+    results: list[Result] = field(default_factory=list)
+
+    @property
+    def ours(self) -> list[Result]:
+        return [result for result in self.results if not result.is_native]
+
+    @property
+    def natives(self) -> list[Result]:
+        return [result for result in self.results if result.is_native]
+
+    @property
+    def failures(self) -> list[Result]:
+        return [result for result in self.ours if result.status == "failed"]
+
+    def worst_errors(self) -> dict[tuple[str, str], dict[str, float]]:
+        """Return each function's and dtype's largest errors against the oracle, by quantity."""
+        worst: dict[tuple[str, str], dict[str, float]] = defaultdict(dict)
+        for result in self.ours:
+            # The worked cases have a tolerance of their own, and so another unit.
+            if result.target != AGREEMENT and result.inputs != "cases":
+                cell = worst[result.function, result.dtype]
+                for quantity, error in result.errors.items():
+                    cell[quantity] = max(cell.get(quantity, 0), as_number(error))
+        return {key: cell for key, cell in worst.items() if cell}
+
+    def to_json(self) -> str:
+        data = {"format": FORMAT, **asdict(self)}
+        for result in data["results"]:
+            result["notes"] = [note._asdict() for note in result["notes"]]
+        return json.dumps(data, allow_nan=False) + "\n"
+
+    @classmethod
+    def from_json(cls, text: str) -> "Report":
+        """Read a report that this or an earlier release wrote."""
+        try:
+            data = json.loads(text)
+            if data["format"] > FORMAT:
+                raise ValueError(f"it has format {data['format']}, and this release reads {FORMAT}")
+            results = [
+                _build(Result, row, notes=[Miss(**note) for note in row["notes"]])
+                for row in data["results"]
+            ]
+            report: Report = _build(cls, data, results=results)
+        except (KeyError, TypeError, json.JSONDecodeError) as error:
+            raise ValueError(f"it is not a conformance report ({error!r})") from None
+        return report
+
+
+def _build(kind: Any, data: dict[str, Any], **replaced: Any) -> Any:
+    known = {name: value for name, value in data.items() if name in kind.__dataclass_fields__}
+    return kind(**known | replaced)
+
+
+def as_number(error: float | None) -> float:
+    return float("inf") if error is None else error
+
+
+def grouped(results: Iterable[Result], key: Callable[[Result], _Key]) -> dict[_Key, list[Result]]:
+    groups: dict[_Key, list[Result]] = {}
+    for result in results:
+        groups.setdefault(key(result), []).append(result)
+    return groups
+
+
+def worst_status(results: Iterable[Result]) -> str:
+    present = {result.status for result in results}
+    return next((status for status in (*STATUSES[:3], *GRADES) if status in present), "not run")
+
+
+def tally(results: Iterable[Result]) -> str:
+    counts = Counter(result.status for result in results)
+    names = {"expected": "failed as expected"}
+    listed = [f"{counts[s]} {names.get(s, s)}" for s in (*GRADES, *STATUSES) if counts[s]]
+    return ", ".join(listed) or "not run"

@@ -1,0 +1,227 @@
+"""Run a selection: start the workers, judge what they return, and fill in the report."""
+
+import platform
+import threading
+import time
+from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing, suppress
+from dataclasses import replace
+from importlib.metadata import PackageNotFoundError, version
+from math import isfinite
+
+import nanproof
+
+from ._agreement import Agreement
+from ._calls import QUANTITIES, Outcome
+from ._draws import judge_draws
+from ._dtypes import FLOAT32
+from ._judge import Miss, Verdict, judge, measure
+from ._known import settle
+from ._matrix import DEVICES, FRAMEWORKS, NATIVE, Framework, Target
+from ._native import grade
+from ._problems import Problem
+from ._process import CrashError, Worker
+from ._records import LIMITS
+from ._report import AGREEMENT, Report, Result
+from ._selection import CHOICES, Selection
+
+_DISTRIBUTIONS = (
+    *("numpy", "array-api-compat", "numba", "mpmath", "torch", "triton", "jax", "jaxlib"),
+    *("tensorflow", "tensorflow-cpu", "array-api-strict", "dask", "scipy", "optax"),
+)
+#: After this many crashes a target is given up.
+_CRASHES = 3
+
+#: Is told how many calls are done, out of how many.
+Progress = Callable[[int, int], None]
+
+
+def run(selection: Selection, jobs: int = 1, progress: Progress = lambda *_: None) -> Report:
+    """Run what is selected, in `jobs` workers at a time."""
+    return _Run(selection, progress).report(jobs)
+
+
+def _versions() -> dict[str, str]:
+    found = {
+        "nanproof": nanproof.__version__,
+        "python": platform.python_version(),
+        "platform": f"{platform.system()} {platform.machine()}",
+    }
+    for name in _DISTRIBUTIONS:
+        with suppress(PackageNotFoundError):
+            found[name] = version(name)
+    return found
+
+
+def _belongs(target: Target, problem: Problem) -> bool:
+    mode = target.mode
+    in_float32 = problem.samples.dtype == FLOAT32
+    return problem.family in (mode.families if in_float32 else mode.in_every_dtype)
+
+
+class _Run:
+    def __init__(self, selection: Selection, progress: Progress) -> None:
+        self.selection, self.progress = selection, progress
+        self.wanted = frozenset(selection.quantities)
+        self.agreement = Agreement()
+        self.done = self.total = 0
+        self.judging = threading.Lock()  # the oracle's precision and caches are shared
+        self.stopping = threading.Event()
+
+    def report(self, jobs: int) -> Report:
+        started = time.monotonic()
+        report = Report(self.selection.command, _versions(), dict(LIMITS))
+        problems = self.selection.problems()
+        with ThreadPoolExecutor(jobs) as pool:
+            try:
+                found = dict(
+                    zip(FRAMEWORKS, pool.map(self._devices, FRAMEWORKS.values()), strict=True)
+                )
+                plan = {}
+                for framework in FRAMEWORKS.values():
+                    for target, excuse in self._targets(framework, found[framework.name]):
+                        own = [] if excuse else [p for p in problems if _belongs(target, p)]
+                        report.targets[target.name] = excuse or ("" if own else "no such inputs")
+                        if own:
+                            plan[target.name] = target, own
+                self.total = sum(len(own) for _, own in plan.values())
+                # The slowest goes first, so that it does not end up running alone.
+                order = sorted(plan, key=lambda name: plan[name][0].mode.name != "compile")
+                running = {name: pool.submit(self._run_target, *plan[name]) for name in order}
+                report.results = [result for name in plan for result in running[name].result()]
+            finally:
+                self.stopping.set()
+        report.results += self._agreement(problems)
+        report.not_run = list(self._omissions({d for each in found.values() for d in each}))
+        report.seconds = round(time.monotonic() - started, 1)
+        return report
+
+    def _devices(self, framework: Framework) -> list[str]:
+        if not (framework.is_installed and self.selection.modes(framework)):
+            return []
+        if not framework.has_accelerators or self.selection.device == ("cpu",):
+            return ["cpu"]
+        try:
+            with closing(Worker(Target(framework, framework.modes[0]))) as worker:
+                return worker.devices
+        except CrashError:
+            return ["cpu"]  # where the crash happens again, and is reported
+
+    def _targets(self, framework: Framework, devices: list[str]) -> Iterator[tuple[Target, str]]:
+        """Yield each of a framework's targets, with the reason not to run it, if any."""
+        chosen = self.selection.modes(framework)
+        for device in devices or ["cpu"]:
+            for mode in (*framework.modes, *([NATIVE] if NATIVE in chosen else [])):
+                if mode.cpu_only and device != "cpu":
+                    continue
+                selected = mode in chosen and self.selection.wants_device(device)
+                excuse = "" if selected else "not selected"
+                yield (
+                    Target(framework, mode, device),
+                    (excuse if framework.is_installed else "not installed"),
+                )
+
+    def _omissions(self, devices: set[str]) -> Iterator[str]:
+        selection, kinds = self.selection, {device.partition(":")[0] for device in devices}
+        absent = [kind for kind in DEVICES if kind not in kinds]
+        asked = {name.partition(":")[0] for name in selection.device} or set(DEVICES)
+        left_out = {
+            "frameworks not found": [name for name, f in FRAMEWORKS.items() if not f.is_installed],
+            "devices not found": [kind for kind in absent if kind in asked],
+            "devices not selected": [kind for kind in DEVICES if kind not in asked],
+            "dtypes not selected": [d for d in CHOICES["dtype"] if d not in selection.dtypes],
+            "inputs not selected": [f for f in CHOICES["inputs"] if f not in selection.families],
+            "derivatives left to --full": [q for q in QUANTITIES if q not in self.wanted],
+        }
+        for reason, names in left_out.items():
+            if names:
+                yield f"{reason}: {', '.join(names)}"
+        if skipped := len(CHOICES["function"]) - len(selection.functions):
+            yield f"functions not selected: {skipped} of {len(CHOICES['function'])}"
+
+    def _run_target(self, target: Target, problems: list[Problem]) -> list[Result]:
+        results, crashes = [], 0
+        worker: Worker | None = None
+        try:
+            for problem in problems:
+                if self.stopping.is_set():
+                    break
+                allowed = self.wanted.intersection(target.mode.quantities)
+                quantities = tuple(name for name in problem.quantities if name in allowed)
+                outcome = Outcome(not_run="the worker keeps crashing")
+                if crashes < _CRASHES:
+                    try:
+                        worker = worker or Worker(target)
+                        outcome = worker.run(problem.call(quantities))
+                    except CrashError as crash:
+                        # One that cannot even start will do no better a second time.
+                        crashes += 1 if worker else _CRASHES
+                        outcome, worker = Outcome(fault=str(crash)), None
+                with self.judging:
+                    results.append(self._judged(target, problem, quantities, outcome))
+                    self.done += 1
+                    self.progress(self.done, self.total)
+        finally:
+            if worker is not None:
+                worker.close()
+        return results
+
+    def _judged(
+        self, target: Target, problem: Problem, quantities: tuple[str, ...], outcome: Outcome
+    ) -> Result:
+        if outcome.not_run:
+            return _result(target.name, problem, "not run", [Miss("call", outcome.not_run)])
+        if target.mode == NATIVE:
+            if outcome.fault:
+                return _result(target.name, problem, "differs", [Miss("call", outcome.fault)])
+            parts = measure(problem, outcome, self.wanted)
+            return _result(target.name, problem, *grade(problem, parts, self.wanted))
+        if outcome.fault:
+            verdict = Verdict(misses=[Miss("call", outcome.fault, problem.describe(0))])
+        elif problem.record.form == "draw":
+            verdict = judge_draws(problem, outcome)
+            self.agreement.add_draws(problem, target.name, outcome.arrays["value"][0])
+        else:
+            parts = measure(problem, outcome, self.wanted)
+            verdict = judge(problem, outcome, parts)
+            self.agreement.add_parts(problem, target.name, parts)
+        status, notes = settle(target, problem, quantities, verdict.misses)
+        if status == "expected":
+            self.agreement.forget(problem, target.name)
+            verdict.errors = {q: e for q, e in verdict.errors.items() if e <= LIMITS[q]}
+        alone = replace(
+            self.selection.narrowed_to(problem),
+            backend=(target.framework.name,),
+            mode=(target.mode.name,),
+            device=(target.device,),
+        )
+        return _result(target.name, problem, status, notes, verdict.errors, alone.command)
+
+    def _agreement(self, problems: list[Problem]) -> Iterator[Result]:
+        for problem in problems:
+            if verdict := self.agreement.verdict(problem):
+                status = "failed" if verdict.misses else "passed"
+                command = self.selection.narrowed_to(problem).command
+                yield _result(AGREEMENT, problem, status, verdict.misses, verdict.errors, command)
+
+
+def _result(
+    target: str,
+    problem: Problem,
+    status: str,
+    notes: list[Miss],
+    errors: dict[str, float] | None = None,
+    repeat: str = "",
+) -> Result:
+    return Result(
+        target,
+        problem.record.name,
+        problem.samples.dtype.name,
+        problem.family,
+        problem.name,
+        status,
+        {name: float(f"{e:.3g}") if isfinite(e) else None for name, e in (errors or {}).items()},
+        notes,
+        repeat if status == "failed" else "",
+    )

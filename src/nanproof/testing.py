@@ -1,0 +1,5 @@
+"""Check your own function on every installed backend and mode."""
+
+from nanproof_conformance import assert_conformant
+
+__all__ = ["assert_conformant"]
