@@ -1,0 +1,353 @@
+"""Give every non-finite entry a label that names its cause, whatever the framework.
+
+Labels travel forward with the entries, so one that a `where` or a slice discards is forgotten.
+"""
+
+from collections import deque
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from .arrays import (
+    all_finite,
+    census,
+    first_index,
+    framework_of,
+    is_inexact,
+    to_numpy,
+    unravel,
+    unwrap,
+)
+from .causes import Cause, Kind
+from .operations import Flags, Operation, Tainted, reach, show
+from .shadow import UNTRACKED, Labels, Named, Shadow
+from .sites import Site
+
+# In a small array this many entries of a new fault get a label each, so that the report quotes
+# one that reached the result. In a large array, labels are merged, since each one costs a pass.
+_EXAMPLES = 8
+_SMALL = 4096
+_POLES_AWAY_FROM_ZERO = {"atanh", "digamma", "erf_inv", "erfinv", "lgamma", "log1p", "logit"}
+_MASK_MAKERS = {"filter_logits", "log_softmax"}
+
+
+class Provenance:
+    """The causes of the non-finite values of one run."""
+
+    def __init__(self) -> None:
+        self.shadow = Shadow()
+        self.latest_fault: Cause | None = None
+        self.traces_numpy = False
+        self._causes: dict[int, Cause] = {}
+        self._time = 0
+        self._recent: deque[Tainted] = deque(maxlen=16)
+        self._untraced: Cause | None = None
+        self._call: Site | None = None  # the nanproof call in progress
+        self._call_faults: list[Cause] = []  # the faults that it was given
+
+    def name_inputs(self, inputs: list[tuple[str, Any]], *, are_data: bool) -> None:
+        """Learn the names of arrays that were there before the run."""
+        for name, leaf in inputs:
+            if is_inexact(x := unwrap(leaf)):
+                is_weight = getattr(x, "requires_grad", False) or hasattr(x, "trainable")
+                self.shadow.name(x, name, is_data=are_data or is_weight)
+
+    def record(self, operation: Operation) -> None:
+        """Label the non-finite entries of an operation's results."""
+        self._time += 1
+        if operation.site != self._call:
+            self._call, self._call_faults = operation.site, []
+        results = {
+            position: result
+            for position, result in enumerate(operation.results)
+            if is_inexact(result) and not all_finite(result)
+        }
+        in_nanproof = operation.site.function is not None and not operation.backward
+        if not results and not in_nanproof:
+            return
+        sources = self._sources(operation)
+        if in_nanproof:
+            self._note_arguments(operation, sources)
+        for position, result in results.items():
+            tainted = self._label(operation, sources, position, to_numpy(result))
+            self.shadow.write(result, tainted.labels)
+            if tainted.values.size <= _SMALL or framework_of(result) == "tensorflow":
+                self._recent.append(tainted)
+            self._note_fault(tainted)
+
+    def record_failure(self, operation: Operation) -> None:
+        """Note the faults that an operation was given, when it raises."""
+        for source in self._sources(operation).values():
+            self._note_fault(source)
+
+    def record_untraced(self, kind: Kind, name: str, site: Site, message: str) -> None:
+        """Note a fault that is known only by the warning of an operation that was not traced."""
+        self._time += 1
+        is_nan, parent = kind is Kind.INVALID, self.latest_fault
+        if parent and (parent.is_nan or not is_nan or name in ("log", "sqrt")):
+            parent = None
+        self._untraced = Cause(kind, is_nan, name, site, self._time, message, parent=parent)
+        self.latest_fault = self._untraced
+
+    def causes_in(self, x: Any, site: Site) -> list[Cause]:
+        """Return the causes of the non-finite entries of a result or a gradient."""
+        tainted = self._read(x, x, Operation("return", "return", site))
+        return self._causes_of(tainted) if tainted else []
+
+    def _add(self, cause: Cause) -> int:
+        label = len(self._causes) + 1
+        self._causes[label] = cause
+        return label
+
+    def _causes_of(self, tainted: Tainted) -> list[Cause]:
+        return [self._causes[label] for label in tainted.distinct_labels()]
+
+    def _note_fault(self, tainted: Tainted) -> None:
+        # What a formula makes and a fresh buffer holds is usually about to be thrown away.
+        faults = [
+            cause
+            for cause in self._causes_of(tainted)
+            if (culprit := cause.culprit)
+            and culprit.kind is not Kind.UNINITIALISED
+            and (culprit.site.function is None or culprit.kind is Kind.INPUT)
+        ]
+        if faults:
+            self.latest_fault = min(faults, key=Cause.urgency)
+
+    def _note_arguments(self, operation: Operation, sources: dict[int, Tainted]) -> None:
+        for source in sources.values():
+            self._note_fault(source)
+            for cause in self._causes_of(source):
+                culprit = cause.culprit
+                if culprit and (culprit.site != operation.site or culprit.kind is Kind.INPUT):
+                    self._call_faults.append(cause)
+
+    # Reading operands
+
+    def _sources(self, operation: Operation) -> dict[int, Tainted]:
+        return {
+            position: tainted
+            for position, operand in enumerate(operation.operands)
+            if (tainted := self._read(operand, operation.values(position), operation))
+        }
+
+    def _read(self, x: Any, snapshot: Any, operation: Operation) -> Tainted | None:
+        if not is_inexact(x) or all_finite(snapshot):
+            return None
+        values = to_numpy(snapshot)
+        tainted = Tainted(values, np.asarray(~np.isfinite(values)), self.shadow.read(x))
+        if UNTRACKED in tainted.distinct_labels():
+            tainted.labels = self._adopt(x, tainted, operation)
+        if operation.site.function is not None:
+            # To a nanproof function, an infinite input is as valid as a mask.
+            for label in tainted.distinct_labels():
+                cause = self._causes[label]
+                if cause.kind is Kind.INPUT and not cause.is_nan:
+                    mask = self._add(Cause(Kind.MASK, False, cause.op, cause.site, 0, cause.detail))
+                    tainted.labels = np.where(tainted.labels == label, mask, tainted.labels)
+        return tainted
+
+    def _adopt(self, x: Any, tainted: Tainted, operation: Operation) -> Labels:
+        """Label the entries that no traced operation made.
+
+        The labels are not stored, so an input is reported at the use that reached the result.
+        """
+        values = tainted.values
+        named = self.shadow.named(x)
+        if named is None:
+            # Some copies, such as a trip through NumPy, pass through no traced operation.
+            for earlier in reversed(self._recent):
+                if values.ndim and _same(earlier.values, values):
+                    return earlier.labels
+            if np.isnan(values).any() or (values.ndim and (values == np.inf).any()):
+                named = next((n for n in self.shadow.inputs() if _same(n.array, values)), None)
+        labels = tainted.labels
+        untracked = tainted.holding([UNTRACKED])
+        nans, negative = np.isnan(values), values.real == -np.inf
+        for flags in (
+            untracked & nans,
+            untracked & ~nans & negative,
+            untracked & ~nans & ~negative,
+        ):
+            if flags.any():
+                label = self._add(self._stranger(x, values, flags, named, operation))
+                is_whole = np.array_equal(flags, tainted.bad)
+                labels = np.array(label, np.int32) if is_whole else np.where(flags, label, labels)
+        return labels
+
+    def _stranger(
+        self, x: Any, values: NDArray[Any], flags: Flags, named: Named | None, operation: Operation
+    ) -> Cause:
+        """Return the cause of untracked entries that are all NaN, all -inf or all +inf."""
+        value = values[first_index(flags)]
+        is_nan = bool(np.isnan(value))
+        name, site = operation.name, operation.site
+        if named is not None:
+            is_fault = is_nan or (named.is_data and value.real > 0)
+            original = values if named.array is x else to_numpy(named.array)
+            held = str(value) if np.isfinite(original).all() else census(original)
+            kind = Kind.INPUT if is_fault else Kind.MASK
+            return Cause(kind, is_nan, name, site, 0, f"{named.name} holds {held}")
+        if guess := self._guess(x, is_nan, operation):
+            return replace(guess, is_guess=True)
+        if not is_nan:
+            kind = Kind.MASK if site.function is None else Kind.EXACT
+            return Cause(kind, False, name, site, self._time, str(value))
+        if values.ndim == 0:
+            return Cause(Kind.WRITTEN, True, name, site, self._time, "nan")
+        detail = f"an array that no traced operation made holds {census(values)}"
+        return Cause(Kind.INPUT, True, name, site, 0, detail)
+
+    def _guess(self, x: Any, is_nan: bool, operation: Operation) -> Cause | None:
+        """Return the likely cause of a value that left the traced arrays, as by `float(loss)`."""
+        is_result = operation.name == "return"
+        if framework_of(x) not in (None, "numpy") or not (is_result or self.traces_numpy):
+            return None
+        is_number = type(x) is float
+        if is_number and not is_result and (operation.site.function or not is_nan):
+            return None  # a constant
+        guess = self.latest_fault if is_nan or is_number else self._untraced
+        if guess is not None and guess.is_nan == is_nan:
+            return guess
+        if is_nan and (is_result or not is_number):
+            for named in self.shadow.inputs():
+                if np.isnan(to_numpy(named.array)).any():
+                    return self.causes_in(named.array, operation.site)[0]
+        return None
+
+    # Labelling results
+
+    def _label(
+        self, operation: Operation, sources: dict[int, Tainted], output: int, values: NDArray[Any]
+    ) -> Tainted:
+        result = Tainted(values, np.asarray(~np.isfinite(values)), np.array(UNTRACKED, np.int32))
+        nans = np.asarray(np.isnan(values))
+        unexplained = result.bad.copy()
+        is_small = all(t.values.size <= _SMALL for t in [result, *sources.values()])
+
+        def claim(flags: Flags, parent: int | None) -> None:
+            flags = flags & unexplained
+            parts = [flags & nans]
+            if parent is None or not self._causes[parent].is_nan:
+                parts.append(flags & ~nans)
+            for part in parts:
+                if part.any():
+                    self._assign(operation, result, np.asarray(part), parent, is_small)
+                    unexplained[...] &= ~part
+
+        groups = self._groups(sources, is_small)
+        has_one_suspect = len(groups) == 1 and self._causes[groups[0][0]].culprit is not None
+        must_probe = operation.elementwise or is_small or not has_one_suspect
+        for group in groups:
+            flags = reach(operation, sources, group, output, values.shape) if must_probe else None
+            claim(unexplained if flags is None else flags, group[0])
+            if not unexplained.any():
+                return result
+        if groups and not operation.elementwise:
+            # A maximum can drop the probe's NaN, so see that what is left is really born here.
+            born = reach(operation, sources, [], output, values.shape)
+            if born is not None:
+                for group in groups:
+                    claim(~born, group[0])
+        claim(unexplained, None)
+        return result
+
+    def _groups(self, sources: dict[int, Tainted], is_small: bool) -> list[list[int]]:
+        """Return the operands' labels, most urgent first, in groups that are followed as one."""
+        labels = sorted({label for s in sources.values() for label in s.distinct_labels()})
+        labels.sort(key=lambda label: self._causes[label].urgency())
+        if is_small and len(labels) <= 2 * _EXAMPLES:
+            return [[label] for label in labels]
+        groups: dict[object, list[int]] = {}
+        for label in labels:
+            cause = self._causes[label]
+            culprit = cause.culprit
+            groups.setdefault((cause.is_nan, culprit and culprit.site), []).append(label)
+        return list(groups.values())
+
+    def _assign(
+        self, operation: Operation, result: Tainted, flags: Flags, label: int | None, is_small: bool
+    ) -> None:
+        """Label entries of a result that are all NaN or all infinite, and that `label` reached."""
+        is_nan = bool(np.isnan(result.values[first_index(flags)]))
+        parent = None if label is None else self._causes[label]
+        inherited = self._inherited(operation, parent, is_nan)
+        if inherited is not None:
+            parent, label = inherited, self._add(inherited)
+        if parent and parent.is_nan == is_nan and (parent.backward or not operation.backward):
+            _paint(result, flags, label)
+            return
+        starts = np.flatnonzero(flags)[:_EXAMPLES] if is_small else [flags.argmax()]
+        for i, start in enumerate(starts):
+            new = self._add(self._birth(operation, result.values, int(start), parent))
+            if i:
+                flags = flags.copy()
+                flags.flat[:start] = False
+            _paint(result, flags, new)
+
+    def _inherited(self, operation: Operation, parent: Cause | None, is_nan: bool) -> Cause | None:
+        """Return the fault in a nanproof function's arguments that a value made in it stands for.
+
+        A formula passes a NaN or an infinity on by testing for it and writing a constant.
+        """
+        function = operation.site.function
+        if function is None or operation.backward or parent in self._call_faults:
+            return None
+        if parent and parent.culprit and parent.culprit.site != operation.site:
+            return None
+        faults = [
+            fault
+            for fault in self._call_faults
+            if is_nan
+            or not (fault.is_nan or (function in _MASK_MAKERS and fault.kind is Kind.POLE))
+        ]
+        return min(faults, key=Cause.urgency, default=None)
+
+    def _birth(
+        self, operation: Operation, values: NDArray[Any], position: int, parent: Cause | None
+    ) -> Cause:
+        index = unravel(position, values.shape)
+        operands = operation.operands_at(index, values.shape)
+        is_nan = bool(np.isnan(values[index]))
+        has_zero = any(np.ndim(operand) == 0 and operand == 0 for operand in operands)
+        if parent and parent.is_nan == is_nan:
+            kind = Kind.CARRIED
+        elif "empty" in operation.primitive:
+            kind = Kind.UNINITIALISED
+        elif is_nan:
+            kind = Kind.INVALID
+        elif (has_zero and operation.elementwise) or operation.primitive in _POLES_AWAY_FROM_ZERO:
+            kind = Kind.EXACT if operation.site.function and not operation.backward else Kind.POLE
+        elif operation.primitive == operation.site.function:  # a whole call, seen from outside
+            kind = Kind.EXACT
+        else:
+            kind = Kind.OVERFLOW
+        return Cause(
+            kind,
+            is_nan,
+            operation.name,
+            operation.site,
+            self._time,
+            f"{operation.primitive}({', '.join(map(show, operands))}) = {values[index]!s}",
+            index=index,
+            backward=operation.backward,
+            has_zero_operand=has_zero,
+            parent=parent,
+        )
+
+
+def _paint(tainted: Tainted, flags: Flags, label: int | None) -> None:
+    if tainted.labels.ndim == 0 and int(tainted.labels) in (UNTRACKED, label):
+        # The first label covers every entry, until later ones paint over their share.
+        tainted.labels = np.array(label, np.int32)
+    else:
+        tainted.labels = np.where(flags, np.array(label, np.int32), tainted.labels)
+
+
+def _same(x: Any, values: NDArray[Any]) -> bool:
+    if tuple(getattr(x, "shape", ())) != values.shape:
+        return False
+    with np.errstate(over="ignore"):
+        return np.array_equal(to_numpy(x).astype(values.dtype), values, equal_nan=True)

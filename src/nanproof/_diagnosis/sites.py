@@ -1,0 +1,102 @@
+"""Find the user's own line in a stack."""
+
+import functools
+import re
+import sys
+import sysconfig
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from types import FrameType
+from typing import Literal
+
+Frame = tuple[str, int, str]  # file, line, function
+Owner = Literal["tracer", "nanproof", "framework", "library", "user"]
+
+_HERE = Path(__file__).parent
+_STANDARD_LIBRARY = Path(sysconfig.get_path("stdlib"))
+_FRAMEWORKS = {"array_api_compat", "jax", "jaxlib", "keras", "numpy", "tensorflow", "torch"}
+_SYNONYMS = {
+    "add_v2": "add",
+    "arccos": "acos",
+    "arcsin": "asin",
+    "arctanh": "atanh",
+    "convert_element_type": "cast",
+    "divide": "div",
+    "mat_mul": "matmul",
+    "multiply": "mul",
+    "power": "pow",
+    "real_div": "div",
+    "safe_softmax": "softmax",
+    "subtract": "sub",
+    "to_copy": "cast",
+    "true_divide": "div",
+}
+
+
+@dataclass(frozen=True)
+class Site:
+    """Where an operation was asked for."""
+
+    filename: str
+    lineno: int
+    function: str | None = None  # the nanproof function that the line called
+    inside: Frame | None = None  # the innermost line of another library that the line called
+    layer: str | None = None  # the path of the innermost torch module
+
+
+def operation_name(name: str) -> str:
+    """Spell a framework's name for an operation as the other frameworks' are spelled."""
+    name = re.sub(r"(?<=[a-z])(?=[A-Z])", "_", name).lower().strip("_")
+    return _SYNONYMS.get(name, name)
+
+
+@functools.cache
+def owner_of(filename: str) -> Owner:
+    """Tell whose code a file holds."""
+    path = Path(filename)
+    if path.is_relative_to(_HERE):
+        return "tracer"
+    if path.is_relative_to(_HERE.parent):
+        return "nanproof"
+    for folder, package in zip(path.parts, path.parts[1:], strict=False):
+        if folder in ("site-packages", "dist-packages"):
+            return "framework" if package in _FRAMEWORKS else "library"
+    is_generated = filename.startswith(("<frozen ", "<__array_function__"))
+    return "framework" if is_generated or path.is_relative_to(_STANDARD_LIBRARY) else "user"
+
+
+def stack(frame: FrameType | None = None) -> Iterator[FrameType]:
+    """Yield the live frames, from `frame` or the caller's outwards."""
+    frame = frame or sys._getframe(1)
+    while frame is not None:
+        yield frame
+        frame = frame.f_back
+
+
+def describe(frames: Iterable[FrameType]) -> Iterator[Frame]:
+    return ((f.f_code.co_filename, f.f_lineno, f.f_code.co_name) for f in frames)
+
+
+def find_site(frames: Iterable[Frame], layer: str | None = None) -> Site:
+    """Return the innermost line of the user's own.
+
+    If the explained function is all library code, that is the library's line; if it is all
+    framework code, the line that called `explain`.
+    """
+    function = inside = None
+    outermost: Frame = ("<unknown>", 0, "")
+    for outermost in frames:
+        filename, lineno, name = outermost
+        owner = owner_of(filename)
+        if owner == "user":
+            return Site(filename, lineno, function, inside, layer)
+        if owner == "library" and inside is None:
+            inside = outermost
+        elif owner == "nanproof" and inside is None:
+            if function is None or name in getattr(sys.modules["nanproof"], "__all__", ()):
+                function = name
+        elif owner == "tracer" and name == "explain" and inside is not None:
+            break
+    filename, lineno, _ = inside or outermost
+    return Site(filename, lineno, function, None, layer)
