@@ -1,0 +1,240 @@
+"""Check a call's arguments and turn them into arrays of one backend."""
+
+import math
+from collections.abc import Mapping, Sequence
+
+import numpy as np
+
+from nanproof._backends.numpy import NUMPY
+from nanproof._dispatch import common_backend
+from nanproof._dtypes import FLOATS, INTEGERS, LARGEST, promote, working
+from nanproof._host import host_array, refuse
+from nanproof._typing import Array, ArrayLike, Axis, Shape
+
+_NUMBERS = (float, int, np.floating, np.integer)
+
+
+class Call:
+    """The array arguments of one call.
+
+    `operands` decide the result's dtype; `options` (masks, weights, ...) only share its backend.
+    """
+
+    def __init__(self, operands: Mapping[str, ArrayLike], **options: ArrayLike) -> None:
+        self._given = {**operands, **options}
+        self.backend, self._native = common_backend(self._given)
+        self._like = None
+        for name, value in self._native.items():
+            self._native[name] = self.backend.dense(name, value)
+            if self._like is None:
+                self._like = self._native[name]
+        if self.backend is NUMPY:
+            self._adopt_numpy_arrays(operands)
+        floats = [
+            dtype
+            for name in operands
+            if name in self._native
+            and not self.backend.is_number(self._native[name])
+            and (dtype := self.backend.dtype_of(self._native[name])) in FLOATS
+        ]
+        self.dtype = promote(floats) if floats else self.backend.default_float()
+        self.working = working(self.dtype)
+
+    def _adopt_numpy_arrays(self, operands: Mapping[str, ArrayLike]) -> None:
+        """With no framework in the call, NumPy's arrays set the dtype, or else its scalars do."""
+        for kind in (np.ndarray, np.generic):
+            for name, value in operands.items():
+                if isinstance(value, kind):
+                    self._native[name] = self.backend.dense(name, host_array(name, value))
+            if self._native:
+                return
+
+    def native(self, name: str) -> Array | None:
+        """An argument as it was given, if it is one of the backend's own arrays."""
+        return self._native.get(name)
+
+    def array(self, name: str, host_dtype: str | None = None) -> Array:
+        """An argument in its own dtype; host data takes `host_dtype`, if that is given."""
+        if name in self._native:
+            array = self._native[name]
+        elif self._given[name] is None:
+            refuse(name, "None")
+        else:
+            array = self.backend.from_host(name, self._given[name], host_dtype, self._like)
+        check_real(name, self.backend.dtype_of(array))
+        return array
+
+    def floats(self, name: str) -> Array:
+        """An argument as a float array."""
+        array = self.array(name, self.working)
+        if self.backend.dtype_of(array) in FLOATS:
+            return array
+        return self.backend.cast(array, self.working)
+
+    def optional_floats(self, name: str) -> Array | None:
+        return None if self._given[name] is None else self.floats(name)
+
+    def number(self, value: float, dtype: str | None = None) -> Array:
+        """A checked option as a 0-d array, so that a new value compiles nothing anew."""
+        return self.backend.from_host("", value, dtype or self.working, self._like)
+
+    def elementwise(self, *names: str) -> list[Array]:
+        """Float arguments that must broadcast against each other."""
+        arrays = [self.floats(name) for name in names]
+        if len(arrays) > 1:
+            broadcast_shape({n: self.backend.shape(a) for n, a in zip(names, arrays, strict=True)})
+        return arrays
+
+    def pair(self, first: str, second: str) -> tuple[Array, Array]:
+        """Two float arguments, broadcast to one shape."""
+        a, b = self.elementwise(first, second)
+        return self.backend.broadcast_pair(a, b)
+
+    def condition(self, name: str) -> Array:
+        """An argument as a bool array."""
+        mask = self.array(name, "mask")
+        dtype = self.backend.dtype_of(mask)
+        if dtype in FLOATS:
+            raise TypeError(
+                f"`{name}` has dtype {dtype}, but a float mask may be additive. Pass a bool or "
+                f"integer mask that is true where entries are kept, such as {name}=(mask != 0)."
+            )
+        return mask if dtype == "bool" else self.backend.cast(mask, "bool")
+
+    def mask(self, shape: Shape | None) -> Array | None:
+        """The `where` option, checked against the input's shape."""
+        if self._given["where"] is None:
+            return None
+        mask = self.condition("where")
+        check_broadcasts_to("where", self.backend.shape(mask), shape)
+        return mask
+
+    def temperature(self, shape: Shape | None, axes: tuple[int, ...] | None) -> Array | None:
+        """The `temperature` option; None where it is the number 1."""
+        given = self._given["temperature"]
+        if is_number(given):
+            if given == 1:
+                return None
+            return self.number(check_number("temperature", given, 0, LARGEST[self.working]))
+        temperature = self.floats("temperature")
+        own = self.backend.shape(temperature)
+        if own and shape is not None:
+            rank = len(shape)
+            wanted = tuple(1 if i - rank in (axes or ()) else n for i, n in enumerate(shape))
+            if len(own) != rank or not _broadcasts_to(own, wanted):
+                raise ValueError(
+                    f"`temperature` has shape {own}; it must be a scalar, or have the input's "
+                    f"rank and size 1 along `axis`, such as {wanted}."
+                )
+        return temperature
+
+
+def is_number(value: object) -> bool:
+    return isinstance(value, _NUMBERS) and not isinstance(value, bool)
+
+
+def check_real(name: str, dtype: str) -> None:
+    if dtype not in FLOATS and dtype not in INTEGERS and dtype != "bool":
+        refuse(name, f"of dtype {dtype}", f"pass real numbers: {', '.join(FLOATS)} or integers")
+
+
+def check_number(name: str, value: ArrayLike, low: float, high: float) -> float:
+    """A real option in [low, high]."""
+    if not is_number(value):
+        raise TypeError(f"`{name}` must be a number, got {type(value).__name__}.")
+    if not low <= float(value) <= high:
+        allowed = f"in [{low}, {high}]" if high <= 1 else f"finite and at least {low}"
+        raise ValueError(f"`{name}` must be {allowed}, got {value}.")
+    return float(value)
+
+
+def check_integer(name: str, value: object, low: float = -math.inf, high: float = math.inf) -> int:
+    """An integer option in [low, high]."""
+    if isinstance(value, bool) or not isinstance(value, int | np.integer):
+        raise TypeError(f"`{name}` must be an integer, got {value!r}.")
+    if not low <= value <= high:
+        allowed = f"at least {low}" if high == math.inf else f"in [{low}, {high}]"
+        raise ValueError(f"`{name}` must be {allowed}, got {value}.")
+    return value if isinstance(value, int) else int(value)
+
+
+def check_flag(name: str, value: object) -> bool:
+    if not isinstance(value, bool | np.bool_):
+        raise TypeError(f"`{name}` must be True or False, got {value!r}.")
+    return bool(value)
+
+
+def check_choice(name: str, value: object, choices: Sequence[str]) -> None:
+    if not isinstance(value, str) or value not in choices:
+        raise ValueError(f"`{name}` must be one of {tuple(choices)}, got {value!r}.")
+
+
+def check_axis(axis: object, shape: Shape | None) -> int:
+    """One axis, counted from the end, so that it holds for operands of lower or unknown rank."""
+    index = check_integer("axis", axis)
+    if shape is None:
+        if index >= 0:
+            raise ValueError(
+                f"`axis` is {index}, but the input's rank is unknown. Count from the end, as in "
+                "axis=-1, or give the tensor a rank."
+            )
+        return index
+    rank = max(len(shape), 1)
+    if not -rank <= index < rank:
+        raise ValueError(
+            f"`axis` is {index}, out of range for an input of shape {shape}; "
+            f"it must be in [{-rank}, {rank - 1}]."
+        )
+    return index - rank if index >= 0 else index
+
+
+def check_axes(axis: Axis, shape: Shape | None) -> tuple[int, ...] | None:
+    """Sorted axes, counted from the end; None for all the axes of an input of unknown rank."""
+    if axis is None:
+        return None if shape is None else tuple(range(-len(shape), 0))
+    given = axis if isinstance(axis, tuple | list) else (axis,)
+    axes = sorted([check_axis(one, shape) for one in given])
+    if len(set(axes)) < len(axes):
+        raise ValueError(f"`axis` is {axis}, which repeats an axis; name each once.")
+    return () if shape == () else tuple(axes)
+
+
+def same_size(a: int | None, b: int | None) -> bool:
+    return a is None or b is None or a == b
+
+
+def same_shape(a: Shape, b: Shape) -> bool:
+    return len(a) == len(b) and all(same_size(m, n) for m, n in zip(a, b, strict=True))
+
+
+def _broadcasts_to(own: Shape, shape: Shape) -> bool:
+    return len(own) <= len(shape) and all(
+        m == 1 or same_size(m, n) for m, n in zip(own[::-1], shape[::-1], strict=False)
+    )
+
+
+def check_broadcasts_to(name: str, own: Shape | None, shape: Shape | None) -> None:
+    if own is not None and shape is not None and not _broadcasts_to(own, shape):
+        raise ValueError(
+            f"`{name}` has shape {own}, which does not broadcast to {shape}; each of its "
+            "sizes must be 1 or match, counting from the last."
+        )
+
+
+def broadcast_shape(shapes: Mapping[str, Shape | None]) -> Shape | None:
+    """The shape that the named shapes broadcast to, if their ranks are known."""
+    result: list[int | None] = []
+    for shape in shapes.values():
+        if shape is None:
+            return None
+        result = [1] * (len(shape) - len(result)) + result
+        for i in range(-len(shape), 0):
+            if result[i] == 1 or (result[i] is None and shape[i] != 1):
+                result[i] = shape[i]
+            elif shape[i] != 1 and not same_size(result[i], shape[i]):
+                given = " and ".join(f"`{name}` {own}" for name, own in shapes.items())
+                raise ValueError(
+                    f"The shapes of {given} do not broadcast; their sizes must be 1 or match, "
+                    "counting from the last."
+                )
+    return tuple(result)

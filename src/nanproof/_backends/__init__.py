@@ -1,0 +1,1 @@
+"""One module a framework. `base.Backend` says what each must offer."""

@@ -1,0 +1,43 @@
+"""Any other library that array-api-compat knows: CuPy, Dask, array-api-strict."""
+
+from typing import Any
+
+import array_api_compat
+
+from nanproof._backends.base import Backend
+from nanproof._host import refuse
+from nanproof._typing import Array, Namespace
+
+
+class ArrayApiBackend(Backend):
+    def __init__(self, xp: Namespace) -> None:
+        self.xp = xp
+        self.name = xp.__name__.removeprefix("array_api_compat.")
+
+    def dense(self, name: str, array: Array) -> Array:
+        if array_api_compat.is_pydata_sparse_array(array):
+            refuse(name, "a sparse array")
+        return array
+
+    def from_numpy(self, array: Any, like: Array) -> Array:
+        return self.xp.asarray(array, device=array_api_compat.device(like))
+
+    def arange(self, count: Any, like: Array) -> Array:
+        return self.xp.arange(count, device=array_api_compat.device(like))
+
+    def sum(self, array: Array) -> Array:
+        # The standard promises no order of summation, so a wide accumulator has to do.
+        if self.dtype_of(array) != "float32":
+            return super().sum(array)
+        wide = self.xp.sum(array, axis=-1, keepdims=True, dtype=self.xp.float64)
+        return self.cast(wide, "float32")
+
+    def truth(self, flag: Array) -> bool | None:
+        return None if array_api_compat.is_dask_array(flag) else bool(flag)
+
+
+def array_api_backend(value: object) -> Backend | None:
+    """The backend of `value`, or None if it is no array."""
+    if not array_api_compat.is_array_api_obj(value):
+        return None
+    return ArrayApiBackend(array_api_compat.array_namespace(value))

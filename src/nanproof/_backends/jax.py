@@ -1,0 +1,88 @@
+"""JAX. Every task is jitted, so an eager call is one dispatch."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from functools import cache, partial
+from typing import TYPE_CHECKING, Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from nanproof._backends.base import Backend
+from nanproof._typing import Array
+
+if TYPE_CHECKING:
+    from nanproof._task import Task
+
+
+class JaxBackend(Backend):
+    name = "jax"
+    xp = jnp
+
+    def from_numpy(self, array: Any, like: Array) -> Array:
+        if array.dtype.kind in "iu" and array.dtype.itemsize == 8 and not jax.config.jax_enable_x64:
+            # JAX would wrap these, and a wrapped label might pass for a good one.
+            limits = np.iinfo(np.int32)
+            array = np.clip(array, limits.min, limits.max).astype(np.int32)
+        return jnp.asarray(array)
+
+    def run(self, task: Task, arrays: Sequence[Array | None]) -> Array:
+        return _jitted(task, *arrays)
+
+    def dtype_of(self, array: Array) -> str:
+        return _dtype_name(array.dtype)
+
+    def default_float(self) -> str:
+        return "float64" if jax.config.jax_enable_x64 else "float32"
+
+    def index_dtype(self) -> str:
+        return "int64" if jax.config.jax_enable_x64 else "int32"
+
+    def is_number(self, array: Array) -> bool:
+        return bool(array.weak_type) and self.dtype_of(array) == self.default_float()
+
+    def arange(self, count: Any, like: Array) -> Array:
+        return jnp.arange(count)
+
+    def constant(self, array: Array) -> Array:
+        return jax.lax.stop_gradient(array)
+
+    def matmul(self, a: Array, b: Array) -> Array:
+        return jnp.matmul(a, b, precision=jax.lax.Precision.HIGHEST)
+
+    def truth(self, flag: Array) -> bool | None:
+        try:
+            return bool(flag)
+        except jax.errors.ConcretizationTypeError:
+            return None
+
+    def assert_in_graph(self, flag: Array, message: str) -> None:
+        from jax.experimental import checkify
+
+        # `checkify.check` would break a plain `jit`. The message is a format string.
+        checkify.debug_check(flag, message.replace("{", "{{").replace("}", "}}"))
+
+    def fresh_key(self, like: Array) -> Array:
+        raise ValueError(
+            "`seed` is None, but JAX has no global generator; pass an integer or a jax.random key."
+        )
+
+    def key_words(self, seed: Array) -> Array | None:
+        if not jnp.issubdtype(seed.dtype, jax.dtypes.prng_key):
+            return seed if seed.shape == (2,) and seed.dtype == jnp.uint32 else None
+        if seed.shape != ():
+            raise ValueError(f"`seed` holds keys of shape {seed.shape}; pass one key, or use vmap.")
+        words = jax.random.key_data(seed)
+        return words if words.shape == (2,) else jax.random.bits(seed, (2,), jnp.uint32)
+
+
+JAX = JaxBackend()
+
+_dtype_name = cache(str)
+
+
+@partial(jax.jit, static_argnums=0)
+def _jitted(task: Task, *arrays: Array | None) -> Array:
+    return task.evaluate(JAX, *arrays)

@@ -1,0 +1,57 @@
+"""NumPy, which also serves numbers and lists."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any
+
+import array_api_compat.numpy
+import numpy as np
+
+from nanproof._backends.base import Backend
+from nanproof._typing import Array
+
+if TYPE_CHECKING:
+    from nanproof._task import Task
+
+# `dtype.name` takes microseconds.
+_COMMON_DTYPES = {np.dtype(name): name for name in ("float32", "float64", "bool", "int64")}
+
+
+class NumpyBackend(Backend):
+    name = "numpy"
+    xp = array_api_compat.numpy
+
+    def dense(self, name: str, array: Array) -> Array:
+        return array if array.dtype.isnative else array.astype(array.dtype.newbyteorder())
+
+    def from_numpy(self, array: Any, like: Array) -> Array:
+        return array
+
+    def finish(self, result: Array) -> Array:
+        return result[()] if result.ndim == 0 else result
+
+    def run(self, task: Task, arrays: Sequence[Array | None]) -> Array:
+        return super().run(task, arrays)
+
+    def dtype_of(self, array: Array) -> str:
+        return _COMMON_DTYPES.get(array.dtype) or str(array.dtype.name)
+
+    def cast(self, array: Array, dtype: str) -> Array:
+        return array.astype(dtype, copy=False)
+
+    def contiguous(self, array: Array) -> Array:
+        return array.astype(array.dtype, order="C", copy=False)
+
+    def arange(self, count: Any, like: Array) -> Array:
+        return np.arange(count)
+
+    def sum(self, array: Array) -> Array:
+        # NumPy sums pairwise only along the axis that is contiguous in memory.
+        return np.sum(self.contiguous(array), axis=-1, keepdims=True)
+
+    def pick(self, array: Array, index: Array) -> Array:
+        return np.take_along_axis(array, index, axis=-1) if array.shape[-1] else self.sum(array)
+
+
+NUMPY = NumpyBackend()

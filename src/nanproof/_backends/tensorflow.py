@@ -1,0 +1,101 @@
+"""TensorFlow: eager, `tf.function`, XLA and v1 graphs, where sizes and ranks may be unknown."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any
+
+import tensorflow as tf
+
+from nanproof._backends import tensorflow_namespace
+from nanproof._backends.base import Backend
+from nanproof._host import refuse
+from nanproof._typing import Array, Shape
+
+if TYPE_CHECKING:
+    from nanproof._task import Task
+
+
+class TensorFlowBackend(Backend):
+    name = "tensorflow"
+    xp = tensorflow_namespace
+
+    def dense(self, name: str, array: Array) -> Array:
+        if isinstance(array, tf.Tensor):
+            return array
+        if isinstance(array, tf.RaggedTensor):
+            refuse(name, "a ragged tensor", "pad it, and pass a mask as `where`")
+        if isinstance(array, tf.SparseTensor):
+            refuse(name, "a sparse tensor")
+        return tf.convert_to_tensor(array)
+
+    def from_numpy(self, array: Any, like: Array) -> Array:
+        return tf.constant(array)
+
+    def run(self, task: Task, arrays: Sequence[Array | None]) -> Array:
+        return task.evaluate(self, *arrays)
+
+    def dtype_of(self, array: Array) -> str:
+        return str(array.dtype.name)
+
+    def default_float(self) -> str:
+        return "float32"
+
+    def shape(self, array: Array) -> Shape | None:
+        shape = array.shape
+        return None if shape.rank is None else tuple(shape.as_list())
+
+    def sizes(self, array: Array) -> Sequence[Any]:
+        shape = self.shape(array)
+        if shape is None:
+            raise ValueError(
+                "This call needs the rank of its input, which is unknown here; give the tensor "
+                "a rank, as in tf.TensorSpec([None, None])."
+            )
+        return [tf.shape(array)[i] if n is None else n for i, n in enumerate(shape)]
+
+    def length(self, array: Array) -> Any:
+        shape = self.shape(array)
+        return tf.shape(array)[-1] if shape is None or shape[-1] is None else shape[-1]
+
+    def reshape_like(self, array: Array, like: Array) -> Array:
+        return tf.reshape(array, tf.shape(like))
+
+    def broadcast_pair(self, a: Array, b: Array) -> tuple[Array, Array]:
+        if a.shape.is_fully_defined() and a.shape == b.shape:
+            return a, b
+        a, b = self.xp.broadcast_arrays(a, b)
+        return a, b
+
+    def arange(self, count: Any, like: Array) -> Array:
+        return tf.range(tf.cast(count, tf.int64))
+
+    def constant(self, array: Array) -> Array:
+        return tf.stop_gradient(array)
+
+    def max(self, array: Array) -> Array:
+        return tf.where(self.length(array) > 0, tf.reduce_max(array, -1, keepdims=True), 0)
+
+    def argmax(self, array: Array) -> Array:
+        if self.may_be_empty(array):
+            padding = tf.fill(tf.concat([tf.shape(array)[:-1], [1]], 0), -math.inf)
+            array = tf.concat([array, tf.cast(padding, array.dtype)], -1)
+        return self.xp.argmax(array, axis=-1, keepdims=True)
+
+    def pick(self, array: Array, index: Array) -> Array:
+        if self.may_be_empty(array):
+            return super().pick(array, index)
+        return self.xp.take_along_axis(array, index, axis=-1)
+
+    def truth(self, flag: Array) -> bool | None:
+        return None if tf.is_symbolic_tensor(flag) else bool(flag)
+
+    def assert_in_graph(self, flag: Array, message: str) -> None:
+        tf.debugging.Assert(flag, [message]).mark_used()
+
+    def fresh_key(self, like: Array) -> Array:
+        return tf.cast(tf.random.uniform((2,), 0, 2**32, tf.int64), tf.uint32)
+
+
+TENSORFLOW = TensorFlowBackend()

@@ -1,0 +1,121 @@
+"""PyTorch. `torch.compile` traces everything here, so it keeps no state."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any
+
+import array_api_compat.torch
+import numpy as np
+import torch
+
+from nanproof._backends.base import Backend
+from nanproof._host import refuse
+from nanproof._typing import Array, ArrayLike
+
+if TYPE_CHECKING:
+    from nanproof._task import Task
+
+_NAMES = {d: str(d).rpartition(".")[2] for d in vars(torch).values() if isinstance(d, torch.dtype)}
+
+
+def _is_distributed(tensor: Array) -> bool:
+    module = sys.modules.get("torch.distributed.tensor")
+    return module is not None and isinstance(tensor, module.DTensor)
+
+
+def _beside(tensor: Array, like: Array) -> Array:
+    """A local tensor, replicated over the mesh of `like` if that has one."""
+    if not _is_distributed(like):
+        return tensor
+    return type(like).from_local(tensor, like.device_mesh, run_check=False)
+
+
+class TorchBackend(Backend):
+    name = "torch"
+    xp = array_api_compat.torch
+    word_dtype = "int64"  # torch has no uint32 arithmetic
+
+    def dense(self, name: str, array: Array) -> Array:
+        if array.is_nested:
+            refuse(name, "a ragged (nested) tensor", "pad it, and pass a mask as `where`")
+        if array.layout != torch.strided:
+            refuse(name, "a sparse tensor")
+        return array
+
+    def from_host(self, name: str, value: ArrayLike, dtype: str | None, like: Array) -> Array:
+        if dtype not in (None, "mask") and type(value) in (float, int):
+            wanted = getattr(torch, dtype or "")
+            if torch.compiler.is_compiling():
+                # Arithmetic keeps a symbolic number symbolic, where a factory would fix its value.
+                return _beside(torch.ones((), dtype=wanted, device=like.device) * value, like)
+            if abs(value) < 2**31:
+                return _beside(torch.full((), value, dtype=wanted, device=like.device), like)
+        if not torch.compiler.is_dynamo_compiling():
+            return super().from_host(name, value, dtype, like)
+        wanted = None if dtype in (None, "mask") else getattr(torch, dtype or "")
+        return _beside(torch.as_tensor(value, dtype=wanted, device=like.device), like)
+
+    def from_numpy(self, array: Any, like: Array) -> Array:
+        if array.dtype.name == "bfloat16":
+            array = array.astype("float32")
+        # The copy also frees torch from read-only memory and negative strides.
+        return _beside(torch.from_numpy(np.array(array, order="C")).to(like.device), like)
+
+    def run(self, task: Task, arrays: Sequence[Array | None]) -> Array:
+        return task.evaluate(self, *arrays)
+
+    def dtype_of(self, array: Array) -> str:
+        return _NAMES[array.dtype]
+
+    def cast(self, array: Array, dtype: str) -> Array:
+        return array.to(getattr(torch, dtype))
+
+    def default_float(self) -> str:
+        return _NAMES[torch.get_default_dtype()]
+
+    def contiguous(self, array: Array) -> Array:
+        return array.contiguous()
+
+    def arange(self, count: Any, like: Array) -> Array:
+        return _beside(torch.arange(count, device=like.device), like)
+
+    def constant(self, array: Array) -> Array:
+        return array.detach()
+
+    def expm1(self, array: Array) -> Array:
+        # Inductor computes expm1 as exp(x) - 1, and an eager trace may be compiled later.
+        half = torch.tanh(array * 0.5)
+        return 2 * half / (1 - half)
+
+    def matmul(self, a: Array, b: Array) -> Array:
+        if not torch.amp.is_autocast_available(a.device.type):
+            return a @ b
+        with torch.autocast(a.device.type, enabled=False):
+            return a @ b
+
+    def pick(self, array: Array, index: Array) -> Array:
+        if _is_distributed(array) or array.shape[-1] == 0:
+            return super().pick(array, index)
+        return torch.gather(array, -1, index)
+
+    def truth(self, flag: Array) -> bool | None:
+        if torch.compiler.is_compiling() or torch.jit.is_tracing():
+            return None
+        if flag.is_cuda and torch.cuda.is_current_stream_capturing():
+            return None
+        try:
+            return bool(flag.full_tensor() if _is_distributed(flag) else flag)
+        except RuntimeError:  # under vmap, or a meta or fake tensor
+            return None
+
+    def assert_in_graph(self, flag: Array, message: str) -> None:
+        if torch.compiler.is_compiling() or not torch._C._are_functorch_transforms_active():
+            torch._assert_async(flag, message)
+
+    def fresh_key(self, like: Array) -> Array:
+        return _beside(torch.randint(2**32, (2,), device=like.device), like)
+
+
+TORCH = TorchBackend()

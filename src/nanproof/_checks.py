@@ -1,0 +1,101 @@
+"""Value checks: when they run, and how a bad value is reported."""
+
+import threading
+from collections.abc import Callable, Sequence
+from types import TracebackType
+from typing import Literal, NamedTuple
+
+import numpy as np
+
+from nanproof._arguments import check_choice
+from nanproof._backends.base import Backend
+from nanproof._dtypes import FLOATS
+from nanproof._typing import Array
+
+
+# A thread-local, because torch.compile cannot trace a ContextVar.
+class _State(threading.local):
+    def __init__(self) -> None:
+        self.mode = "eager"
+
+
+_state = _State()
+
+
+class checks:
+    """Set when losses and samplers check their input's values, inside a `with` block.
+
+    Unchecked, a bad row's loss is NaN and its draw is -1. The mode belongs to the thread, and is
+    read when a function is traced.
+
+    Parameters
+    ----------
+    mode : {"eager", "off", "always"}
+        ``"eager"``, the default, raises in eager code alone. ``"off"`` never raises, and so never
+        waits for the device. ``"always"`` also adds assertions to compiled code.
+    """
+
+    def __init__(self, mode: Literal["eager", "off", "always"]) -> None:
+        check_choice("mode", mode, ("eager", "off", "always"))
+        self._mode = mode
+        self._outer: list[str] = []
+
+    def __enter__(self) -> None:
+        self._outer.append(_state.mode)
+        _state.mode = self._mode
+
+    def __exit__(
+        self,
+        kind: type[BaseException] | None,
+        error: BaseException | None,
+        traceback: TracebackType | None,
+    ) -> None:
+        _state.mode = self._outer.pop()
+
+
+class Fault(NamedTuple):
+    """One way in which an argument's values can be wrong."""
+
+    name: str
+    cause: str
+    bad: Array  # true where it is so
+    values: Array | None = None  # shown in the error, if given; shaped like `bad`
+
+
+def report(b: Backend, symptom: Callable[[], Array], faults: Callable[[], Sequence[Fault]]) -> None:
+    """Raise for the first fault, as far as the mode and the backend allow.
+
+    Every fault shows in `symptom`, a bool array that is cheap to make, so healthy eager code
+    pays for nothing else.
+    """
+    if _state.mode == "off":
+        return
+    seen = b.truth(b.xp.any(symptom()))
+    if seen is False or (seen is None and _state.mode != "always"):
+        return
+    for fault in faults():
+        present = b.xp.any(fault.bad)
+        truth = b.truth(present)
+        if truth:
+            raise ValueError(_describe(b, fault))
+        if truth is None:
+            b.assert_in_graph(~present, f"`{fault.name}` has a bad value: {fault.cause}.")
+
+
+def first_index(b: Backend, bad: Array) -> tuple[int, ...]:
+    """The index of the first true entry of a concrete array."""
+    flat = int(b.xp.argmax(b.cast(b.xp.reshape(bad, (-1,)), "int32")))
+    return tuple(int(i) for i in np.unravel_index(flat, tuple(bad.shape)))
+
+
+def _describe(b: Backend, fault: Fault) -> str:
+    index = first_index(b, fault.bad)
+    place = f" at index {index[0] if len(index) == 1 else index}" if index else ""
+    if fault.values is None:
+        return f"`{fault.name}` has a bad row{place}: {fault.cause}."
+    value = fault.values[index]
+    if isinstance(value, np.integer) or b.dtype_of(value) not in FLOATS:
+        shown = str(int(value))
+    else:
+        shown = f"{float(value if isinstance(value, np.generic) else b.constant(value)):.9g}"
+    return f"`{fault.name}` has the value {shown}{place}: {fault.cause}."

@@ -1,0 +1,105 @@
+"""Find the backend that an array belongs to.
+
+Only frameworks that are already imported are considered. Nothing here is cached: a mutable cache
+makes `torch.compile` recompile.
+"""
+
+import sys
+from collections.abc import Callable, Mapping
+from typing import TypeVar
+
+import numpy as np
+
+from nanproof._backends.base import Backend
+from nanproof._backends.numpy import NUMPY
+from nanproof._typing import ArrayLike, Namespace
+
+_Function = TypeVar("_Function", bound=Callable[..., object])
+_HOST_TYPES = (np.ndarray, float, int, list, tuple, np.generic)
+
+
+def public(function: _Function) -> _Function:
+    """Mark an entry point, so that TensorFlow's AutoGraph calls it without rewriting it."""
+    function.autograph_info__ = None  # type: ignore[attr-defined]
+    return function
+
+
+def backend_of(value: object) -> Backend | None:
+    """The backend of a framework's array; None for host data, which mixes with any."""
+    if isinstance(value, _HOST_TYPES):
+        return None
+    torch = sys.modules.get("torch")
+    if torch is not None and isinstance(value, torch.Tensor):
+        from nanproof._backends.torch import TORCH
+
+        return TORCH
+    jax = sys.modules.get("jax")
+    if jax is not None and isinstance(value, jax.Array):
+        from nanproof._backends.jax import JAX
+
+        return JAX
+    tf = sys.modules.get("tensorflow")
+    if tf is not None and tf.is_tensor(value):
+        from nanproof._backends.tensorflow import TENSORFLOW
+
+        return TENSORFLOW
+    from nanproof._backends.array_api import array_api_backend
+
+    return array_api_backend(value)
+
+
+def unwrap_keras(name: str, value: ArrayLike) -> ArrayLike:
+    """The framework's own array inside a Keras variable."""
+    keras = sys.modules.get("keras")
+    if keras is None or not hasattr(keras, "KerasTensor"):
+        return value
+    if isinstance(value, keras.KerasTensor):
+        raise TypeError(
+            f"`{name}` is a symbolic KerasTensor, which holds no values. Use a layer: "
+            "nanproof.keras.Softmax, nanproof.keras.LogSoftmax, or keras.layers.Lambda "
+            "around this call."
+        )
+    return value.value if isinstance(value, keras.Variable) else value
+
+
+def common_backend(named: Mapping[str, ArrayLike]) -> tuple[Backend, dict[str, ArrayLike]]:
+    """The one backend of a call's arguments, and those of them that are its own arrays."""
+    backend, owner = None, ""
+    native = {}
+    for name, given in named.items():
+        if given is None or isinstance(given, _HOST_TYPES):
+            continue
+        value = unwrap_keras(name, given)
+        found = backend_of(value)
+        if found is None:
+            continue
+        if backend is not None and found.name != backend.name:
+            raise TypeError(
+                f"`{owner}` is a {backend.name} array and `{name}` is a {found.name} array. "
+                "Use one framework in a call; numbers, lists and NumPy arrays mix with any."
+            )
+        backend, owner = found, name
+        native[name] = value
+    return (NUMPY if backend is None else backend), native
+
+
+@public
+def array_namespace(*arrays: ArrayLike) -> Namespace:
+    """Return the array API namespace of `arrays`, for TensorFlow too.
+
+    Parameters
+    ----------
+    *arrays : array_like
+        Arrays of one framework. Numbers, lists, NumPy arrays and None mix with any, and alone
+        give NumPy.
+
+    Returns
+    -------
+    module
+        What `array_api_compat.array_namespace` returns, or for TensorFlow a module with the
+        common part of the array API standard.
+    """
+    if not arrays:
+        raise TypeError("array_namespace got no argument; pass at least one array.")
+    backend, _ = common_backend({f"arrays[{i}]": array for i, array in enumerate(arrays)})
+    return backend.xp

@@ -1,0 +1,101 @@
+"""Elementwise logarithms that are accurate in both tails."""
+
+import math
+
+from nanproof._backends.base import Backend
+from nanproof._dispatch import public
+from nanproof._functions.guards import elementwise, hold_infinite, log, product
+from nanproof._typing import Array, ArrayLike
+
+
+@public
+def xlogx(x: ArrayLike) -> Array:
+    """Compute ``x * log(x)``: 0, with gradient 0, at 0, and NaN below it."""
+    return elementwise(x_log_x, x=x)
+
+
+@public
+def xlogy(x: ArrayLike, y: ArrayLike) -> Array:
+    """Compute ``x * log(y)``, and 0 where `x` is 0, unless `y` is NaN."""
+    return elementwise(_xlogy, x=x, y=y)
+
+
+@public
+def log1mexp(x: ArrayLike) -> Array:
+    """Compute ``log(1 - exp(x))`` for ``x <= 0``: `-inf` at 0, and 0 at `-inf`."""
+    return elementwise(_log1mexp, x=x)
+
+
+@public
+def softplus(x: ArrayLike) -> Array:
+    """Compute ``log(1 + exp(x))``, which tends to ``exp(x)`` on the left and `x` on the right."""
+    return elementwise(_softplus, x=x)
+
+
+@public
+def log_sigmoid(x: ArrayLike) -> Array:
+    """Compute ``-log(1 + exp(-x))``, the logarithm of the logistic function."""
+    return elementwise(_log_sigmoid, x=x)
+
+
+@public
+def logaddexp(x: ArrayLike, y: ArrayLike) -> Array:
+    """Compute ``log(exp(x) + exp(y))``; `-inf`, with gradient 0, where both are `-inf`."""
+    return elementwise(_logaddexp, x=x, y=y)
+
+
+@public
+def logsubexp(x: ArrayLike, y: ArrayLike) -> Array:
+    """Compute ``log(exp(x) - exp(y))`` for ``x >= y``; `-inf`, with gradient 0, where equal."""
+    return elementwise(_logsubexp, x=x, y=y)
+
+
+def x_log_x(b: Backend, x: Array) -> Array:
+    xp = b.xp
+    fixed = xp.equal(x, 0.0) | xp.equal(x, math.inf)
+    safe = xp.where(fixed, 1.0, x)
+    return hold_infinite(b, xp.where(fixed, b.constant(x), safe * log(b, safe)))
+
+
+def _xlogy(b: Backend, x: Array, y: Array) -> Array:
+    xp = b.xp
+    y = xp.where(xp.equal(x, 0.0) & ((y <= 0) | xp.isinf(y)), 1.0, y)
+    fixed = xp.equal(y, 0.0) | xp.isinf(y)
+    return product(b, x, xp.where(fixed, xp.log(b.constant(y)), log(b, xp.where(fixed, 1.0, y))))
+
+
+def _log1mexp(b: Backend, x: Array) -> Array:
+    xp = b.xp
+    # The usual switch is at -log(2), but XLA's float64 log1p is 128 ULP off near -0.414.
+    far, zero = x < -1.5, xp.equal(x, 0.0)
+    tail = xp.log1p(-xp.exp(xp.where(far, x, -2.0)))
+    head = log(b, -b.expm1(xp.where(far | zero, -1.0, x)))
+    return xp.where(zero, -math.inf, xp.where(far, tail, head))
+
+
+def softplus_excess(b: Backend, x: Array) -> Array:
+    """`softplus(x) - where(x > 0, x, 0)`. Both parts take one side at 0, so their slopes add up."""
+    xp = b.xp
+    return xp.log1p(xp.exp(xp.where(x > 0, -x, x)))
+
+
+def _softplus(b: Backend, x: Array) -> Array:
+    return hold_infinite(b, b.xp.where(x > 0, x, 0.0) + softplus_excess(b, x))
+
+
+def _log_sigmoid(b: Backend, x: Array) -> Array:
+    return 0.0 - _softplus(b, -x)
+
+
+def _logaddexp(b: Backend, x: Array, y: Array) -> Array:
+    xp = b.xp
+    high, low = xp.where(x > y, x, y), xp.where(x > y, y, x)
+    gap = low - xp.where(xp.isinf(high), 0.0, high)
+    gap = xp.where(xp.isinf(high) & ~xp.isnan(low), -math.inf, gap)
+    return hold_infinite(b, high + xp.log1p(xp.exp(gap)))
+
+
+def _logsubexp(b: Backend, x: Array, y: Array) -> Array:
+    xp = b.xp
+    nothing = xp.equal(x, -math.inf) & xp.equal(y, -math.inf)
+    return hold_infinite(b, x + _log1mexp(b, y - xp.where(nothing, 0.0, x)))

@@ -1,0 +1,23 @@
+"""Power series, written on operators alone, so that formulas and kernels share them."""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+_EXP_REMAINDER = {
+    dtype: tuple(1 / math.factorial(k) for k in range(2, last + 1))
+    for dtype, last in (("float32", 11), ("float64", 19))
+}
+
+
+def polynomial(x: Any, coefficients: Sequence[float]) -> Any:
+    """Horner's rule, with the constant term first."""
+    result = coefficients[-1]
+    for coefficient in coefficients[-2::-1]:
+        result = result * x + coefficient
+    return result
+
+
+def exp_remainder(x: Any, dtype: str) -> Any:
+    """`exp(x) - 1 - x` for `|x| <= 1`, to the precision of `dtype`."""
+    return x * x * polynomial(x, _EXP_REMAINDER[dtype])
