@@ -30,13 +30,12 @@ class Call:
                 self._like = self._native[name]
         if self.backend is NUMPY:
             self._adopt_numpy_arrays(operands)
-        floats = [
-            dtype
-            for name in operands
-            if name in self._native
-            and not self.backend.is_number(self._native[name])
-            and (dtype := self.backend.dtype_of(self._native[name])) in FLOATS
-        ]
+        floats = []
+        for name in operands:
+            if name in self._native and not self.backend.is_number(self._native[name]):
+                dtype = self.backend.dtype_of(self._native[name])
+                if dtype in FLOATS:
+                    floats.append(dtype)
         self.dtype = promote(floats) if floats else self.backend.default_float()
         self.working = working(self.dtype)
 

@@ -30,7 +30,7 @@ def hold_infinite(b: Backend, x: Array) -> Array:
 
 
 def with_value(b: Backend, value: Array, finite: Array) -> Array:
-    """The constant `value`, with the derivatives of `finite`, which is the same but for rounding."""
+    """The constant `value`, with the derivatives of `finite`, which differs only by rounding."""
     return value + (finite - b.constant(finite))
 
 
