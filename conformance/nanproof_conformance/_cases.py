@@ -38,8 +38,8 @@ def _given(case: dict[str, Any]) -> dict[str, list[Exact]]:
     for gradient in map(np.array, case["gradients"]):
         size = np.abs(gradient)
         allowed_here = _RELATIVE * size + slack + _OF_LARGEST_GRADIENT * size.max()
-        gradients.append(Exact(gradient, allowed_here / LIMITS["reverse"]))
-    return {"value": [Exact(value, np.asarray(allowed / LIMITS["value"]))], "reverse": gradients}
+        gradients.append(Exact.of(gradient, allowed_here / LIMITS["reverse"]))
+    return {"value": [Exact.of(value, allowed / LIMITS["value"])], "reverse": gradients}
 
 
 def _form(case: dict[str, Any]) -> str:

@@ -44,17 +44,19 @@ def judge_draws(problem: Problem, outcome: Outcome) -> Verdict:
     (draws,) = outcome.arrays["value"]
     axis, count = problem.layout.axis, problem.samples.options.get("num_samples")
     assert isinstance(axis, int)
-    log_probs, unit = (np.moveaxis(problem.layout.place(array), axis, -1) for array in exact)
+    log_probs, unit = (np.moveaxis(problem.layout.place(x), axis, -1) for x in exact[:2])
     shape = log_probs.shape[:-1] + ((count,) if count else ())
     if draws.shape != shape:
         return Verdict(misses=[Miss("value", f"the draws have shape {draws.shape}, not {shape}")])
     width, draws = log_probs.shape[-1], draws.reshape(-1, count or 1)
-    log_probs, settled = log_probs.reshape(-1, width), ~np.isnan(unit.reshape(-1, width)[:, 0])
+    log_probs, settled = log_probs.reshape(-1, width), np.isfinite(unit.reshape(-1, width)[:, 0])
     verdict = Verdict()
     for rule, marks in _broken_rules(problem, log_probs, draws).items():
         if len(rows := np.flatnonzero(marks & settled)):
             example = problem.describe(int(problem.layout.samples.flat[rows[0]]))
-            message = f"{rule}: got {sorted(set(draws[rows[0]].tolist()))}"
+            message = (
+                f"{rule}: got {draws[rows[0], :8].tolist()}{' and more' * (draws.shape[1] > 8)}"
+            )
             verdict.misses.append(Miss("value", message, example))
     if (dtype := outcome.dtypes["value"][0]) != outcome.index_dtype:
         verdict.misses.append(Miss("value", f"the draws are {dtype}, not {outcome.index_dtype}"))

@@ -31,8 +31,9 @@ class FloatType:
         return (2 - self.eps) * 2.0**self.max_exponent
 
     @property
-    def is_half(self) -> bool:
-        return self.digits < 24
+    def working(self) -> "FloatType":
+        """The format that numbers of this one are computed in."""
+        return FLOAT32 if self.digits < FLOAT32.digits else self
 
     def round(self, values: ArrayLike) -> Array:
         """Round to nearest, ties to even. What is too large becomes infinite."""

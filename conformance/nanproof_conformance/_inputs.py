@@ -116,9 +116,11 @@ FRACTION = Domain(lambda _: [0.0, 0.25, 1.0], lambda s, shape: s.rng.random(shap
 LOGITS = Domain(_extreme_specials, _logits, _normal, padding=-inf)
 PAIRED_LOGITS = Domain(_usual_specials, _logits, _normal, padding=-inf)
 LOG_PROBS = Domain(lambda _: [nan, -inf, 0.0, -1.5], NEGATIVE.wide, NEGATIVE.ordinary, -inf)
-PROBS = Domain(lambda t: [nan, -0.5, 0.0, t.tiny, 0.75], _probabilities, _fractions, padding=0.0)
+PROBS = Domain(
+    lambda t: [nan, -0.5, 0.0, t.tiny / 4, 0.75], _probabilities, _fractions, padding=0.0
+)
 MASSES = Domain(lambda t: [*_usual_specials(t), t.tiny, t.max], Source.sizes, _fractions, 0.0)
-VECTOR = Domain(lambda t: [*_extreme_specials(t), t.tiny], _vectors, _normal, padding=0.0)
+VECTOR = Domain(lambda t: [*_extreme_specials(t), t.tiny / 4], _vectors, _normal, padding=0.0)
 PAIRED_VECTOR = Domain(_usual_specials, _vectors, _normal, padding=0.0)
 SERIES = Domain(VECTOR.specials, _vectors, _normal)
 

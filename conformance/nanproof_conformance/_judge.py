@@ -7,7 +7,7 @@ import numpy as np
 
 from ._calls import Outcome, is_result
 from ._dtypes import Array, FloatType
-from ._oracle.evaluate import Exact
+from ._oracle.evaluate import Exact, Leeway
 from ._problems import Problem
 from ._records import LIMITS
 
@@ -34,14 +34,14 @@ class Part(NamedTuple):
     number: int
     #: Of an entry that the layout repeats, this is the copy that is furthest off.
     got: Array
-    #: Its unit is NaN also where the rules allow two values.
+    #: Its unit is NaN also where the rules allow two results.
     exact: Exact
     errors: Array
 
 
 def errors_in_units(got: Array, exact: Exact, dtype: FloatType) -> Array:
     """Measure each entry's error. A special value that is missed, or made up, is infinitely off."""
-    want, unit = exact
+    want, unit, leeway = exact
     with np.errstate(all="ignore"):
         # An overflow stands for whichever number past the largest is nearest to the truth.
         sign = np.sign(got)
@@ -52,7 +52,9 @@ def errors_in_units(got: Array, exact: Exact, dtype: FloatType) -> Array:
         errors = np.maximum(gap, 0) / unit
     errors = np.where((unit == 0) | np.isnan(errors), np.inf, errors)
     same = (got == want) | (np.isnan(got) & np.isnan(want))
-    return np.where(same | np.isnan(unit), 0.0, errors)
+    excused = np.where(np.isnan(got), Leeway.INFINITE_OR_NAN, Leeway.INFINITE) <= leeway
+    anything = np.isnan(unit) | (np.isinf(unit) & ~np.isnan(got))
+    return np.where(same | anything | (excused & ~np.isfinite(got)), 0.0, errors)
 
 
 def dtype_of(problem: Problem, quantity: str) -> FloatType:
@@ -91,7 +93,7 @@ def _measure_part(
     readings = problem.expected(quantity, number, wanted)
     if problem.relative and quantity == "value":
         share = problem.relative / LIMITS[quantity]
-        readings = [Exact(v, np.fmax(unit, share * np.abs(v))) for v, unit in readings]
+        readings = [r._replace(unit=np.fmax(r.unit, share * np.abs(r.value))) for r in readings]
     low, high, placed = _extremes(got, sources, readings[0].value.shape)
     dtype = dtype_of(problem, quantity)
     below, above = (
@@ -100,9 +102,11 @@ def _measure_part(
     )
     if quantity == "value" and problem.record.never_negative:
         below = np.where(low < 0, np.inf, below)
-    value, unit = readings[0]
-    settled = placed & ((value == readings[-1].value) | np.isnan(value))
-    exact = Exact(value, np.where(settled, unit, np.nan))
+    value, unit, leeway = readings[0]
+    settled = placed & (leeway == Leeway.NONE)
+    for one, other in zip(readings[0], readings[-1], strict=True):
+        settled &= (one == other) | (np.isnan(one) & np.isnan(other))
+    exact = Exact(value, np.where(settled, unit, np.nan), leeway)
     errors = np.where(placed, np.maximum(below, above), 0)
     return Part(quantity, number, np.where(below >= above, low, high), exact, errors)
 

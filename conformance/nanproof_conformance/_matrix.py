@@ -3,13 +3,16 @@
 import os
 import sys
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from functools import partial
 from importlib.util import find_spec
 
 from ._calls import QUANTITIES
 
-_ROWS = ("cases", "rows", "options")
-_UNSPLIT = (*_ROWS, "axes", "long", "large")
+_ROWS = ("cases", "rows")
+_OPTIONS = (*_ROWS, "options")
+_UNSPLIT = (*_OPTIONS, "axes", "long", "large")
+_VALUES = ("value",)
 _FIRST_ORDER = ("value", "reverse")
 _KERNELS = "NANPROOF_KERNELS"
 
@@ -19,16 +22,20 @@ class Mode:
     """A way to run a function. Each mode has a worker process of its own."""
 
     name: str
-    #: The families of inputs that it runs in float32, and those that it runs in every dtype.
-    #: A compiler pays for each shape and dtype, so the compiled modes run fewer.
-    families: tuple[str, ...] = _ROWS
-    in_every_dtype: tuple[str, ...] = ("rows",)
+    #: The families of inputs that `--full` gives it in float32, and in the other dtypes.
+    #: A compiler pays for each shape and dtype, so the compiled modes get fewer.
+    in_float32: tuple[str, ...] = _ROWS
+    in_other_dtypes: tuple[str, ...] = ()
     quantities: tuple[str, ...] = QUANTITIES
     by_default: bool = False
     environment: Mapping[str, str] = field(default_factory=dict)
     #: How many processes take part.
     ranks: int = 1
-    cpu_only: bool = False
+    #: Whether it splits arrays between two CPU devices, and so runs those inputs alone.
+    splits: bool = False
+
+    def can_run(self, family: str) -> bool:
+        return "split" in self.in_float32 if family == "split" else not self.splits
 
 
 @dataclass(frozen=True)
@@ -57,78 +64,55 @@ class Device:
 
 
 def _eager(
-    families: tuple[str, ...] = _UNSPLIT, quantities: tuple[str, ...] = QUANTITIES
+    in_other_dtypes: tuple[str, ...] = _UNSPLIT, quantities: tuple[str, ...] = QUANTITIES
 ) -> tuple[Mode, Mode]:
-    return (
-        Mode("eager", families, families, quantities, by_default=True),
-        Mode("kernels-off", families, families, quantities, True, {_KERNELS: "off"}),
-    )
+    eager = Mode("eager", _UNSPLIT, in_other_dtypes, quantities, by_default=True)
+    return eager, replace(eager, name="kernels-off", environment={_KERNELS: "off"})
 
 
 def _split(name: str, environment: Mapping[str, str], ranks: int = 1) -> Mode:
-    return Mode(name, ("split",), ("split",), _FIRST_ORDER, False, environment, ranks, True)
+    return Mode(name, ("split",), (), _FIRST_ORDER, False, environment, ranks, splits=True)
 
 
 #: The framework's own functions, for comparison.
-NATIVE = Mode("native", _ROWS, (), _FIRST_ORDER)
+NATIVE = Mode("native", _OPTIONS, (), _FIRST_ORDER)
 
 _TWO_HOSTS = {"XLA_FLAGS": "--xla_force_host_platform_device_count=2"}
 _LOOPBACK = {"GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo"}
-_SHAPED = (*_ROWS, "axes", "long")
+
+_TORCH_MODES = (
+    *_eager(),
+    Mode("compile", quantities=_FIRST_ORDER),  # it has no second backward pass
+    Mode("export"),
+    Mode("vmap", _OPTIONS, ("rows",)),
+    _split("dtensor", _LOOPBACK, ranks=2),
+)
+_JAX_MODES = (
+    # Eager calls run the formula jitted, so the higher derivatives are left to the next mode.
+    Mode("eager", quantities=_FIRST_ORDER, by_default=True),
+    Mode("jit", (*_OPTIONS, "long"), ("rows",)),
+    Mode("vmap", quantities=_FIRST_ORDER),
+    _split("sharded", _TWO_HOSTS),
+    _split("explicit-mesh", _TWO_HOSTS),
+)
+_TENSORFLOW_MODES = (
+    *_eager(("rows",)),
+    Mode("function", _OPTIONS, quantities=_FIRST_ORDER),
+    Mode("xla"),
+    Mode("session", quantities=_FIRST_ORDER),
+    _split("distribute", {}),
+)
+_host_library = partial(Framework, has_accelerators=False, has_natives=False)
 
 FRAMEWORKS = {
     framework.name: framework
     for framework in (
-        Framework("numpy", "numpy", _eager(quantities=("value",)), has_accelerators=False),
-        Framework(
-            "torch",
-            "torch",
-            (
-                *_eager(),
-                # torch.compile has no second backward pass.
-                Mode("compile", quantities=_FIRST_ORDER),
-                Mode("export"),
-                Mode("vmap", in_every_dtype=_ROWS),
-                _split("dtensor", _LOOPBACK, ranks=2),
-            ),
-        ),
-        Framework(
-            "jax",
-            "jax",
-            (
-                Mode("eager", by_default=True),
-                Mode("kernels-off", ("cases",), (), environment={_KERNELS: "off"}),
-                Mode("jit", _UNSPLIT),
-                Mode("vmap"),
-                _split("sharded", _TWO_HOSTS),
-                _split("explicit-mesh", _TWO_HOSTS),
-            ),
-        ),
-        Framework(
-            "tensorflow",
-            "tensorflow",
-            (
-                *_eager(),
-                Mode("function", _SHAPED),
-                Mode("xla"),
-                Mode("session"),
-                _split("distribute", {}),
-            ),
-        ),
-        Framework(
-            "array-api-strict",
-            "array_api_strict",
-            _eager(_SHAPED, ("value",))[:1],
-            has_accelerators=False,
-            has_natives=False,
-        ),
-        Framework(
-            "dask",
-            "dask",
-            (Mode("lazy", (*_ROWS, "split"), ("split",), ("value",)),),
-            has_accelerators=False,
-            has_natives=False,
-        ),
+        _host_library("numpy", "numpy", _eager(quantities=_VALUES), has_natives=True),
+        Framework("torch", "torch", _TORCH_MODES),
+        Framework("jax", "jax", _JAX_MODES),
+        Framework("tensorflow", "tensorflow", _TENSORFLOW_MODES),
+        _host_library("array-api-strict", "array_api_strict", _eager(_OPTIONS, _VALUES)[:1]),
+        _host_library("dask", "dask", (Mode("lazy", (*_ROWS, "split"), (), _VALUES),)),
     )
 }
 

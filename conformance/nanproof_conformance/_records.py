@@ -6,7 +6,7 @@ from functools import partial
 from typing import Any, Literal
 
 from . import _inputs as inputs
-from ._dtypes import FLOAT32, FloatType
+from ._dtypes import FloatType
 from ._inputs import Batch, Domain, Extra, Source
 from ._oracle import distributions, elementwise, losses, sampling, vectors
 
@@ -61,7 +61,7 @@ class Record:
         return self.positional or tuple(self.operands)
 
     def result_dtype(self, dtype: FloatType) -> FloatType:
-        return FLOAT32 if self.widens and dtype.is_half else dtype
+        return dtype.working if self.widens else dtype
 
 
 _PLAIN = Variant()

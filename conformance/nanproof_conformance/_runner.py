@@ -15,7 +15,6 @@ import nanproof
 from ._agreement import Agreement
 from ._calls import QUANTITIES, Outcome
 from ._draws import judge_draws
-from ._dtypes import FLOAT32
 from ._judge import Miss, Verdict, judge, measure
 from ._known import settle
 from ._matrix import DEVICES, FRAMEWORKS, NATIVE, Framework, Target
@@ -54,12 +53,6 @@ def _versions() -> dict[str, str]:
     return found
 
 
-def _belongs(target: Target, problem: Problem) -> bool:
-    mode = target.mode
-    in_float32 = problem.samples.dtype == FLOAT32
-    return problem.family in (mode.families if in_float32 else mode.in_every_dtype)
-
-
 class _Run:
     def __init__(self, selection: Selection, progress: Progress) -> None:
         self.selection, self.progress = selection, progress
@@ -81,7 +74,7 @@ class _Run:
                 plan = {}
                 for framework in FRAMEWORKS.values():
                     for target, excuse in self._targets(framework, found[framework.name]):
-                        own = [] if excuse else [p for p in problems if _belongs(target, p)]
+                        own = [] if excuse else self.selection.share_of(target.mode, problems)
                         report.targets[target.name] = excuse or ("" if own else "no such inputs")
                         if own:
                             plan[target.name] = target, own
@@ -113,7 +106,7 @@ class _Run:
         chosen = self.selection.modes(framework)
         for device in devices or ["cpu"]:
             for mode in (*framework.modes, *([NATIVE] if NATIVE in chosen else [])):
-                if mode.cpu_only and device != "cpu":
+                if mode.splits and device != "cpu":
                     continue
                 selected = mode in chosen and self.selection.wants_device(device)
                 excuse = "" if selected else "not selected"

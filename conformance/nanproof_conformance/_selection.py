@@ -80,6 +80,17 @@ class Selection:
             )
         ]
 
+    def share_of(self, mode: Mode, problems: list[Problem]) -> list[Problem]:
+        """Pick a mode's problems. Inputs and dtypes that were asked for by name always run."""
+
+        def belongs(problem: Problem) -> bool:
+            family, in_float32 = problem.family, problem.samples.dtype == FLOAT32
+            if self.inputs and (self.dtype or in_float32):
+                return mode.can_run(family)
+            return family in (mode.in_float32 if self.dtype or in_float32 else mode.in_other_dtypes)
+
+        return [problem for problem in problems if belongs(problem)]
+
     def narrowed_to(self, problem: Problem) -> "Selection":
         return replace(
             self,

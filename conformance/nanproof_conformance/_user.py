@@ -119,7 +119,7 @@ def _targets(
 ) -> Iterator[tuple[str, Mode]]:
     # The other modes need a process, or devices, of their own.
     usable = {
-        name: [mode for mode in framework.modes if not (mode.environment or mode.cpu_only)]
+        name: [mode for mode in framework.modes if not (mode.environment or mode.splits)]
         for name, framework in FRAMEWORKS.items()
     }
     _check_names("backends", backends or (), list(usable))

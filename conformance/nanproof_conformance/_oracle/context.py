@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from math import inf, nan
+from math import inf, isinf, nan
 from typing import TypeAlias
 
 from .._dtypes import FloatType
@@ -16,9 +16,16 @@ INF = Number(inf)
 NEG_INF = Number(-inf)
 NOUGHT = Number(0)
 
+#: A framework rounds each step of the chain rule, so a step that comes within this factor of
+#: either end of the dtype's range may be lost.
+MARGIN = 256
+
 
 class UnspecifiedError(Exception):
-    """The rules allow more than one result for this row."""
+    """The rules allow more than one result for this row, though NaN only if they say so."""
+
+    def __init__(self, *, may_be_nan: bool = False) -> None:
+        self.may_be_nan = may_be_nan
 
 
 @dataclass
@@ -34,6 +41,8 @@ class Context:
     counts: Sequence[int] | None = None
     value_convention: str = ""
     slope_convention: str = ""
+    #: Whether a derivative divides by a number at the bottom of the dtype's range.
+    faint: bool = False
 
     def count(self, index: int) -> int:
         return 1 if self.counts is None else self.counts[index]
@@ -41,6 +50,24 @@ class Context:
     def total(self, terms: Mapping[int, Number]) -> Number:
         """Sum over a row, given the terms by their index."""
         return add_up(term * self.count(index) for index, term in terms.items())
+
+    def probability(self, exact: Number) -> Number:
+        """Allow for the loss of a subnormal probability, and of the terms that it multiplies."""
+        working = self.dtype.working
+        if exact.value >= working.tiny * MARGIN:
+            return exact
+        doubt = Input(1)
+        doubt.spread /= 4 * working.eps
+        doubt.size = doubt.spread if exact.value < working.tiny else 0
+        return exact * doubt
+
+    def divisor(self, exact: Number) -> Number:
+        """Note that derivatives are divided by this number, and return it."""
+        self.faint |= bool(0 < abs(exact.value) < self.dtype.working.tiny * MARGIN)
+        return exact
+
+    def overflows(self, exact: Number) -> bool:
+        return isinf(self.dtype.working.round(float(exact.value)))
 
     def by_convention(self, reason: str, value: Number = NOUGHT) -> Number:
         """Note that the value is a convention, and return it."""

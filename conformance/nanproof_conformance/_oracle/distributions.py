@@ -16,7 +16,7 @@ Temperature: TypeAlias = float | list[Number]
 
 def _log_total(context: Context, shifted: Mapping[int, Number]) -> Number:
     """Return the log of the summed exponentials of a row whose maximum is 0."""
-    masses = {index: tape.exp(entry) for index, entry in shifted.items()}
+    masses = probabilities(context, shifted)
     top = max(shifted, key=lambda index: shifted[index].value)
     rest = mp.fsum(mass.value * (context.count(i) - (i == top)) for i, mass in masses.items())
     return tape.log(context.total(masses), excess=rest)
@@ -31,7 +31,7 @@ def live_log_probs(
     if not 0 <= heat < inf:
         context.by_convention("a bad temperature")
         if not logits:
-            raise UnspecifiedError
+            raise UnspecifiedError(may_be_nan=True)
         return None
     if any(logit.is_nan for logit in logits.values()):
         return None
@@ -52,6 +52,10 @@ def live_log_probs(
     return {index: entry + log_total for index, entry in shifted.items()}
 
 
+def probabilities(context: Context, log_probs: Mapping[int, Number]) -> dict[int, Number]:
+    return {index: context.probability(tape.exp(entry)) for index, entry in log_probs.items()}
+
+
 def log_softmax(
     context: Context, x: Row, where: Mask = None, temperature: Temperature = 1.0
 ) -> list[Number]:
@@ -66,7 +70,7 @@ def softmax(
     context: Context, x: Row, where: Mask = None, temperature: Temperature = 1.0
 ) -> list[Number]:
     return [
-        tape.exp(entry) if entry.is_finite else Number(mp.exp(entry.value))
+        context.probability(tape.exp(entry)) if entry.is_finite else Number(mp.exp(entry.value))
         for entry in log_softmax(context, x, where, temperature)
     ]
 
@@ -105,7 +109,7 @@ def entropy_from_logits(
     found = live_log_probs(context, kept(logits, where), temperature)
     if found is None:
         return NAN
-    return -context.total({index: tape.exp(entry) * entry for index, entry in found.items()})
+    return -context.total({i: p * found[i] for i, p in probabilities(context, found).items()})
 
 
 def kl_divergence(context: Context, p: Row, q: Row, where: Mask = None) -> Number:
@@ -124,15 +128,22 @@ def kl_divergence(context: Context, p: Row, q: Row, where: Mask = None) -> Numbe
 
 
 def kl_divergence_from_logits(
-    context: Context, p_logits: Row, q_logits: Row, where: Mask = None, temperature: Temperature = 1.0
+    context: Context,
+    p_logits: Row,
+    q_logits: Row,
+    where: Mask = None,
+    temperature: Temperature = 1.0,
 ) -> Number:
     log_p = live_log_probs(context, kept(p_logits, where), temperature)
     log_q = live_log_probs(context, kept(q_logits, where), temperature)
     if log_p is None or log_q is None:
         return NAN
+    if any(context.overflows(entry) for entry in (*log_p.values(), *log_q.values())):
+        raise UnspecifiedError  # such a class is live in exact arithmetic, and dead once rounded
     if not log_p.keys() <= log_q.keys():
         return INF
-    return context.total({i: tape.exp(entry) * (entry - log_q[i]) for i, entry in log_p.items()})
+    masses = probabilities(context, log_p)
+    return context.total({i: mass * (log_p[i] - log_q[i]) for i, mass in masses.items()})
 
 
 def weight_entropy(context: Context, w: Row, mode: str = "normalized_abs") -> Number:
@@ -152,4 +163,5 @@ def weight_entropy(context: Context, w: Row, mode: str = "normalized_abs") -> Nu
     if infinite := sum(context.count(i) for i, size in sizes.items() if not size.is_finite):
         return Number(mp.log(infinite))
     share = tape.reciprocal(context.total(sizes))
-    return _entropy_of(context, {index: size * share for index, size in sizes.items()})
+    shares = {index: size * share for index, size in sizes.items()}
+    return -context.total({i: context.probability(p) * tape.log(p) for i, p in shares.items()})

@@ -87,7 +87,7 @@ def logsubexp(context: Context, x: Number, y: Number) -> Number:
         return NAN
     if x.value == inf or y.value == -inf:
         return x
-    return NEG_INF if x.value == y.value else x + log1mexp(context, y - x)
+    return NEG_INF if x.value == y.value else x + log1mexp(context, context.divisor(y - x))
 
 
 def softplus(context: Context, x: Number) -> Number:

@@ -2,27 +2,43 @@
 
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field
+from enum import IntEnum
 from typing import Any, NamedTuple
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from .._dtypes import Array, FloatType
 from . import tape
-from .context import Context, UnspecifiedError
+from .context import MARGIN, Context, UnspecifiedError
 from .tape import NO_TERMS, Input, Number, Real, Sweep, Terms, mp
 
 _SMALLEST = 5e-324
 _LARGEST = float(np.finfo(np.float64).max)
 
 
+class Leeway(IntEnum):
+    """What a derivative may be, other than accurate, near the top of the dtype's range."""
+
+    NONE = 0
+    INFINITE = 1
+    INFINITE_OR_NAN = 2
+
+
 class Exact(NamedTuple):
     """An exact array, and for each entry `eps` times the scale that the rules measure it on.
 
-    A unit of 0 asks for equality. A unit of NaN marks an entry that the rules leave open.
+    A unit of 0 asks for equality, an infinite one for anything but NaN, and NaN for nothing.
     """
 
     value: Array
     unit: Array
+    leeway: Array
+
+    @classmethod
+    def of(cls, value: ArrayLike, unit: ArrayLike) -> "Exact":
+        shape = np.shape(value)
+        return cls(np.asarray(value), np.full(shape, unit), np.full(shape, Leeway.NONE))
 
 
 @dataclass
@@ -64,11 +80,11 @@ def _exact(shape: tuple[int, ...], pairs: Sequence[tuple[Real, Real]], eps: floa
         min(max(float(eps * scale), _SMALLEST), _LARGEST) if scale else 0 for _, scale in pairs
     ]
     values = np.array([float(value) for value, _ in pairs], dtype=np.float64)
-    return Exact(values.reshape(shape), np.array(units, dtype=np.float64).reshape(shape))
+    return Exact.of(values.reshape(shape), np.array(units, dtype=np.float64).reshape(shape))
 
 
-def _open(shape: tuple[int, ...]) -> Exact:
-    return Exact(np.full(shape, np.nan), np.full(shape, np.nan))
+def _open(shape: tuple[int, ...], *, may_be_nan: bool = True) -> Exact:
+    return Exact.of(np.zeros(shape), np.nan if may_be_nan else np.inf)
 
 
 def answer(definition: Callable[..., Any], question: Question, wanted: Collection[str]) -> Answer:
@@ -88,9 +104,9 @@ class _Evaluation:
         arguments = {name: array.tolist() for name, array in self.inputs.items()}
         try:
             returned = definition(self.context, **arguments, **question.options)
-        except UnspecifiedError:
-            found = {"value": [_open(shape)], **self._open_derivatives(wanted)}
-            return Answer(found)
+        except UnspecifiedError as error:
+            value = _open(shape, may_be_nan=error.may_be_nan)
+            return Answer({"value": [value], **self._open_derivatives(wanted)})
         results = np.array(returned, dtype=object).reshape(shape)
         found = {"value": [self._values(results)]}
         if np.isnan(found["value"][0].value).any():
@@ -113,11 +129,11 @@ class _Evaluation:
 
     def _without_overflows(self, results: Array) -> Array:
         """Make a constant of each result that is too large for its dtype."""
-        results = results.copy()
+        results, dtype = results.copy(), self.question.result_dtype
         for index, result in np.ndenumerate(results):
             if not result.is_finite:
                 self.context.singular("an infinite result")
-            elif np.isinf(self.question.result_dtype.round(float(result.value))):
+            elif abs(result.value) > dtype.max and np.isinf(dtype.round(float(result.value))):
                 results[index] = self.context.singular("a result that overflows")
         return results
 
@@ -141,7 +157,7 @@ class _Evaluation:
         ):
             seeds[y] = seeds.get(y, NO_TERMS) + Terms.single(mp.mpf(float(weight)) * copies)
         gradients = tape.pull_back(order, seeds)
-        found = {"reverse": self._by_input(gradients)}
+        terms = {"reverse": self._by_input(gradients)}
         if "forward" in wanted or "second" in wanted:
             directions = {
                 x: Terms.single(mp.mpf(float(step)))
@@ -150,21 +166,59 @@ class _Evaluation:
                 if x.is_finite
             }
             tangents = tape.push_forward(order, directions)
-            slopes = [tangents.get(y, NO_TERMS) for y in results.flat]
-            pairs = [(slope.value, slope.size + slope.spread) for slope in slopes]
-            found["forward"] = [_exact(results.shape, pairs, question.result_dtype.eps)]
-            found["second"] = self._by_input(tape.pull_back_along(order, gradients, tangents))
+            terms["forward"] = [[tangents.get(y, NO_TERMS) for y in results.flat]]
+            terms["second"] = self._by_input(tape.pull_back_along(order, gradients, tangents))
+        found = {name: self._rounded(name, parts) for name, parts in terms.items()}
+        self._allow_for_overflow(terms, found)
+        self._allow_for_underflow(found)
         return found
 
-    def _by_input(self, sweep: Sweep) -> list[Exact]:
-        def entry(x: Number, copies: int) -> tuple[Real, Real]:
-            if not x.is_finite:
-                return 0, 0
-            terms = sweep.get(x, NO_TERMS)
-            return terms.value / copies, (terms.size + terms.spread) / copies
+    def _by_input(self, sweep: Sweep) -> list[list[Terms]]:
+        def entry(x: Number, copies: int) -> Terms:
+            terms = sweep.get(x, NO_TERMS) if x.is_finite else NO_TERMS
+            return terms if copies == 1 else terms * Terms.single(1 / mp.mpf(copies))
 
         arrays = [self.inputs[name] for name in self.question.tangents]
+        return [list(map(entry, x.flat, self._copies(x))) for x in arrays]
+
+    def _rounded(self, quantity: str, parts: list[list[Terms]]) -> list[Exact]:
+        question = self.question
+        forms, eps = list(question.tangents.values()), question.dtype.eps
+        if quantity == "forward":
+            forms, eps = [question.cotangent], question.result_dtype.eps
         return [
-            _exact(x.shape, list(map(entry, x.flat, self._copies(x))), self.question.dtype.eps)
-            for x in arrays
+            _exact(form.shape, [(t.value, t.size + t.spread) for t in part], eps)
+            for form, part in zip(forms, parts, strict=True)
         ]
+
+    def _allow_for_overflow(
+        self, terms: dict[str, list[list[Terms]]], found: dict[str, list[Exact]]
+    ) -> None:
+        """Give leeway where a step of the chain rule can overflow though their sum does not."""
+        working = self.question.dtype.working
+        ceiling = mp.mpf(working.max) / MARGIN
+        for part, exact in zip(terms["reverse"], found["reverse"], strict=True):
+            for index, entry in enumerate(part):
+                if entry.size > ceiling:
+                    cancels = abs(entry.value) < entry.size * (1 - working.eps)
+                    leeway = Leeway.INFINITE_OR_NAN if cancels else Leeway.INFINITE
+                    exact.leeway.flat[index] = leeway
+        # A tangent that overflows spreads to its whole row.
+        strained = False
+        for quantity, parts in terms.items():
+            strained = strained or any(entry.size > ceiling for part in parts for entry in part)
+            for exact in found[quantity] if strained and quantity != "reverse" else ():
+                exact.leeway[...] = Leeway.INFINITE_OR_NAN
+
+    def _allow_for_underflow(self, found: dict[str, list[Exact]]) -> None:
+        """Widen the units where a step of the chain rule can be flushed to zero."""
+        floor = self.question.dtype.working.tiny * MARGIN
+        sizes = [np.abs(self.question.arrays[name]) for name in self.question.tangents]
+        faint = self.context.faint or any(((size > 0) & (size < floor)).any() for size in sizes)
+        for quantity, parts in found.items():
+            for exact in parts:
+                np.maximum(exact.unit, floor / 64, out=exact.unit, where=exact.unit > 0)
+                if faint and quantity == "reverse":
+                    exact.unit[exact.unit > 0] = np.inf
+                elif faint:
+                    exact.unit[...] = np.nan

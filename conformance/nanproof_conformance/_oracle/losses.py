@@ -5,7 +5,7 @@ from math import inf
 from typing import Any, NamedTuple
 
 from . import tape
-from .context import INF, NAN, NOUGHT, Context, Mask, Row, kept
+from .context import INF, NAN, NOUGHT, Context, Mask, Row, UnspecifiedError, kept
 from .distributions import live_log_probs
 from .elementwise import log_sigmoid
 from .tape import Number, Operand, Real, mp
@@ -108,6 +108,9 @@ def _categorical(
             for index in log_probs:
                 wanted[index] = wanted.get(index, NOUGHT) + mp.mpf(label_smoothing) / live
         weights = {index: prob * per_class[index] for index, prob in wanted.items()}
+        lost = [i for i, p in log_probs.items() if p.is_finite and context.overflows(p)]
+        if lost and (isinstance(target, list) or class_weight or label_smoothing):
+            raise UnspecifiedError  # such a class is live exactly, and dead once rounded
         loss = _weighted_sum(context, weights, log_probs)
         return _Loss(loss * scale if loss.is_finite else loss, mass * scale.value)
 

@@ -31,7 +31,8 @@ def _survivors(
     log_probs = live_log_probs(context, copies, temperature)
     if log_probs is None:
         return None
-    ranked = sorted(log_probs, key=lambda index: (-logits[index].value, index))[:top_k]
+    live = [index for index, entry in log_probs.items() if not context.overflows(entry)]
+    ranked = sorted(live, key=lambda index: (-logits[index].value, index))[:top_k]
     masses = [exp_of(log_probs[index].value) for index in ranked]
     if top_p is not None:
         goal = top_p * mp.fsum(masses)
@@ -45,14 +46,18 @@ def filter_logits(context: Context, logits: Row, **filters: Any) -> list[Number]
     passed = _survivors(context, logits, **filters)
     if passed is None:
         return [NAN] * len(logits)
+    if filters.keys() == {"top_k"}:
+        # It goes by rank alone, so it can keep a class that has no mass beside a logit of +inf.
+        ranked = sorted(range(len(logits)), key=lambda index: -logits[index].value)
+        passed = dict.fromkeys(ranked[: filters["top_k"]])
     return [logit if index in passed else NEG_INF for index, logit in enumerate(logits)]
 
 
-def _log_shares(masses: dict[int, Real] | None, length: int) -> list[Number]:
+def _log_shares(context: Context, masses: dict[int, Real] | None, length: int) -> list[Number]:
     """Return log-probabilities, finite for every live class however unlikely."""
     if masses is None:
         return [NAN] * length
-    total = mp.fsum(masses.values())
+    total = mp.fsum(mass * context.count(index) for index, mass in masses.items())
     return [
         Number(log(max(float(masses[index] / total), 1e-300))) if index in masses else NEG_INF
         for index in range(length)
@@ -61,13 +66,13 @@ def _log_shares(masses: dict[int, Real] | None, length: int) -> list[Number]:
 
 def sample(context: Context, logits: Row, **options: Any) -> list[Number]:
     """Return the log-probability that a draw is each class."""
-    return _log_shares(_survivors(context, logits, **options), len(logits))
+    return _log_shares(context, _survivors(context, logits, **options), len(logits))
 
 
-def sample_probs(_: Context, probs: Row) -> list[Number]:
+def sample_probs(context: Context, probs: Row) -> list[Number]:
     """Return the log-probability that a draw is each class."""
     if any(prob.is_nan or prob.value < 0 for prob in probs):
-        return _log_shares(None, len(probs))
+        return _log_shares(context, None, len(probs))
     infinite = {index: mp.mpf(1) for index, prob in enumerate(probs) if prob.value == inf}
     positive = {index: prob.value for index, prob in enumerate(probs) if prob.value > 0}
-    return _log_shares(infinite or positive, len(probs))
+    return _log_shares(context, infinite or positive, len(probs))

@@ -6,8 +6,8 @@ from math import inf
 
 from . import tape
 from .context import INF, NAN, NOUGHT, Context, Row, kept
-from .distributions import live_log_probs
-from .tape import Number, mp
+from .distributions import live_log_probs, probabilities
+from .tape import Input, Number, mp
 
 
 def _has_nan(*rows: Row) -> bool:
@@ -26,7 +26,7 @@ def _heading(context: Context, row: Row) -> list[Number] | None:
     if all(entry.is_finite for entry in row):
         return list(row)
     context.by_convention("an infinite vector")
-    return [NOUGHT if entry.is_finite else Number(mp.sign(entry.value)) for entry in row]
+    return [NOUGHT if entry.is_finite else Input(mp.sign(entry.value)) for entry in row]
 
 
 def _unit(context: Context, heading: Sequence[Number]) -> list[Number]:
@@ -65,7 +65,7 @@ def std(context: Context, x: Row, correction: float = 0) -> Number:
         return context.by_convention("an infinite entry", INF)
     mean = context.total(kept(x)) / length
     deviations = {index: entry - mean for index, entry in enumerate(x)}
-    return _length(context, deviations) / Number(mp.sqrt(length - correction))
+    return context.divisor(_length(context, deviations)) / Number(mp.sqrt(length - correction))
 
 
 def cosine_similarity(context: Context, a: Row, b: Row) -> Number:
@@ -124,7 +124,7 @@ def attention(
         if log_weights is None:
             weights = dict.fromkeys(scores, NAN)
         else:
-            weights = {j: tape.exp(entry) for j, entry in log_weights.items()}
+            weights = probabilities(context, log_weights)
         if return_weights:
             results.append([weights.get(j, NOUGHT) for j in range(len(key))])
         else:

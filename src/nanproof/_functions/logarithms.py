@@ -5,6 +5,7 @@ import math
 from nanproof._backends.base import Backend
 from nanproof._dispatch import public
 from nanproof._functions.guards import elementwise, hold_infinite, log, product
+from nanproof._functions.repair import is_zero
 from nanproof._typing import Array, ArrayLike
 
 
@@ -52,25 +53,29 @@ def logsubexp(x: ArrayLike, y: ArrayLike) -> Array:
 
 def x_log_x(b: Backend, x: Array) -> Array:
     xp = b.xp
-    fixed = xp.equal(x, 0.0) | xp.equal(x, math.inf)
-    safe = xp.where(fixed, 1.0, x)
-    return hold_infinite(b, xp.where(fixed, b.constant(x), safe * log(b, safe)))
+    infinite = xp.equal(x, math.inf)
+    safe = xp.where(is_zero(b, x) | infinite, 1.0, x)
+    return hold_infinite(b, xp.where(infinite, math.inf, safe * log(b, safe)))
 
 
 def _xlogy(b: Backend, x: Array, y: Array) -> Array:
     xp = b.xp
-    y = xp.where(xp.equal(x, 0.0) & ((y <= 0) | xp.isinf(y)), 1.0, y)
-    fixed = xp.equal(y, 0.0) | xp.isinf(y)
+    y = xp.where(is_zero(b, x) & (is_zero(b, y) | (y < 0) | xp.isinf(y)), 1.0, y)
+    fixed = is_zero(b, y) | xp.isinf(y)
     return product(b, x, xp.where(fixed, xp.log(b.constant(y)), log(b, xp.where(fixed, 1.0, y))))
 
 
 def _log1mexp(b: Backend, x: Array) -> Array:
-    xp = b.xp
+    xp, at = b.xp, b.constant(x)
+    mass, rest = xp.exp(at), -b.expm1(at)
     # The usual switch is at -log(2), but XLA's float64 log1p is 128 ULP off near -0.414.
-    far, zero = x < -1.5, xp.equal(x, 0.0)
-    tail = xp.log1p(-xp.exp(xp.where(far, x, -2.0)))
-    head = log(b, -b.expm1(xp.where(far | zero, -1.0, x)))
-    return xp.where(zero, -math.inf, xp.where(far, tail, head))
+    value = xp.where(at < -1.5, xp.log1p(-mass), xp.log(rest))
+    # The derivatives come from the relative change of `rest`. Taken through `expm1`, one that
+    # overflows would turn NaN.
+    fixed = is_zero(b, rest) | ~xp.isfinite(at)
+    moving = xp.where(fixed, 0.0, x)
+    change = (1.0 - xp.exp(moving - b.constant(moving))) * mass / xp.where(fixed, 1.0, rest)
+    return value + xp.log1p(change)
 
 
 def softplus_excess(b: Backend, x: Array) -> Array:

@@ -115,6 +115,14 @@ def divide_no_nan(x: ArrayLike, y: ArrayLike) -> Array:
     return elementwise(_divide_no_nan, x=x, y=y)
 
 
+def is_zero(b: Backend, x: Array) -> Array:
+    """True where arithmetic sees 0, as it does for a subnormal number under XLA.
+
+    A compiler may merge `x == 0` with `isinf(x)` into one test of the bits, which does not.
+    """
+    return b.xp.equal(b.constant(x) * 2.0, 0.0)
+
+
 def _replace_nan(b: Backend, x: Array, value: Array) -> Array:
     return hold_infinite(b, b.xp.where(b.xp.isnan(x), value, x))
 
@@ -146,7 +154,7 @@ def _select(b: Backend, keep: Array, applied: Array, fill: Array) -> Array:
 
 def _divide_no_nan(b: Backend, x: Array, y: Array) -> Array:
     xp = b.xp
-    zero = xp.equal(y, 0.0)
+    zero = is_zero(b, y)
     value = xp.where(zero, 0.0, b.constant(x)) / xp.where(zero, 1.0, b.constant(y))
     fixed = zero | xp.isinf(y) | xp.isinf(value)
     y = xp.where(fixed, 1.0, y)

@@ -8,6 +8,7 @@ from nanproof._backends.base import Backend
 from nanproof._dispatch import public
 from nanproof._dtypes import LARGEST
 from nanproof._functions.guards import elementwise, hold_infinite, with_value, zero_unless_nan
+from nanproof._functions.repair import is_zero
 from nanproof._task import map_rows
 from nanproof._typing import Array, ArrayLike, Axis
 
@@ -91,13 +92,16 @@ class _Scaled:
     def __init__(self, b: Backend, x: Array) -> None:
         xp, value = b.xp, b.constant(x)
         self.peak = _largest_magnitude(b, x)
-        self.zero = xp.equal(self.peak, 0.0)
+        self.zero = is_zero(b, self.peak)
         self.fixed = self.zero | xp.isinf(self.peak)
         limit = xp.where(xp.isinf(value), xp.sign(value), zero_unless_nan(b, value))
         # XLA may multiply by the reciprocal, which must not be subnormal.
         shrink = xp.where(self.peak > 2.0**64, 0.25, xp.ones_like(self.peak))
         divisor = xp.where(self.fixed, 1.0, self.peak * shrink)
-        self.rows = xp.where(self.fixed, limit, x * shrink / divisor)
+        rows = xp.where(self.fixed, limit, x * shrink / divisor)
+        # A reciprocal also rounds, and the largest entry has to come out as exactly 1.
+        largest = xp.equal(xp.abs(value), self.peak) & ~self.fixed
+        self.rows = with_value(b, xp.where(largest, xp.sign(value), b.constant(rows)), rows)
         squares = b.sum(self.rows * self.rows)
         self.length = xp.sqrt(xp.where(xp.equal(squares, 0.0), 1.0, squares))
 
@@ -107,8 +111,8 @@ class _Scaled:
 
 def _sqrt(b: Backend, x: Array) -> Array:
     xp = b.xp
-    fixed = xp.equal(x, 0.0) | xp.equal(x, math.inf)
-    return xp.where(fixed, b.constant(x), xp.sqrt(xp.where(fixed, 1.0, x)))
+    fixed = is_zero(b, x) | xp.equal(x, math.inf)
+    return xp.where(fixed, xp.sqrt(b.constant(x)), xp.sqrt(xp.where(fixed, 1.0, x)))
 
 
 def _norm(b: Backend, x: Array) -> Array:
@@ -142,7 +146,7 @@ def _std(b: Backend, x: Array, correction: Array) -> Array:
     freedom = xp.where(flat, 1.0, xp.where(count > correction, count - correction, math.nan))
     spread = _norm(b, rows) / xp.sqrt(freedom)
     spread = xp.where(xp.isinf(peak) & ~flat, b.constant(spread) + math.inf, spread)
-    return hold_infinite(b, spread / scale)
+    return hold_infinite(b, spread * (1.0 / scale))
 
 
 def _cosine_similarity(b: Backend, u: Array, v: Array) -> Array:
@@ -157,7 +161,12 @@ def _angle(b: Backend, u: Array, v: Array) -> Array:
     """Kahan's form: twice the angle whose tangent is `|u - v| / |u + v|`, for unit vectors."""
     xp, first, second = b.xp, _Scaled(b, u), _Scaled(b, v)
     u, v = first.direction(), second.direction()
-    apart, along = _norm(b, u - v), _norm(b, u + v)
+    # A fused multiply-add rounds only one side of `u - v`, so equal rows need not give 0.
+    same = xp.all(xp.equal(first.rows, second.rows), axis=-1, keepdims=True)
+    opposite = xp.all(xp.equal(first.rows, -second.rows), axis=-1, keepdims=True)
+    gap, middle = xp.where(same, 0.0, u - v), xp.where(opposite, 0.0, u + v)
+    # The two are at right angles, so whatever `gap` has along `middle` is rounding error.
+    apart, along = _norm(b, gap - middle * (0.25 * b.sum(gap * middle))), _norm(b, middle)
     zero = first.zero | second.zero
     between = 2.0 * xp.atan2(apart, xp.where(zero, 1.0, along))
     return xp.where(zero, zero_unless_nan(b, apart) + math.pi / 2, between)
