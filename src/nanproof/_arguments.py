@@ -1,6 +1,7 @@
 """Check a call's arguments and turn them into arrays of one backend."""
 
 import math
+import operator
 from collections.abc import Mapping, Sequence
 
 import numpy as np
@@ -170,7 +171,8 @@ def check_choice(name: str, value: object, choices: Sequence[str]) -> None:
 
 def check_axis(axis: object, shape: Shape | None) -> int:
     """One axis, counted from the end, so that it holds for operands of lower or unknown rank."""
-    index = check_integer("axis", axis)
+    # `operator.index` also makes torch.compile fix an axis that it had made symbolic.
+    index = operator.index(check_integer("axis", axis))
     if shape is None:
         if index >= 0:
             raise ValueError(

@@ -8,6 +8,8 @@ from typing import TYPE_CHECKING, Any
 import array_api_compat.numpy
 import numpy as np
 
+from nanproof import _kernels
+from nanproof._backends import numpy_kernels
 from nanproof._backends.base import Backend
 from nanproof._typing import Array
 
@@ -32,7 +34,8 @@ class NumpyBackend(Backend):
         return result[()] if result.ndim == 0 else result
 
     def run(self, task: Task, arrays: Sequence[Array | None]) -> Array:
-        return super().run(task, arrays)
+        result = None if _kernels.state.suspended else numpy_kernels.value(task, arrays)
+        return super().run(task, arrays) if result is None else result
 
     def dtype_of(self, array: Array) -> str:
         return _COMMON_DTYPES.get(array.dtype) or str(array.dtype.name)

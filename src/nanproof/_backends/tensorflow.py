@@ -8,7 +8,8 @@ from typing import TYPE_CHECKING, Any
 
 import tensorflow as tf
 
-from nanproof._backends import tensorflow_namespace
+from nanproof import _kernels
+from nanproof._backends import tensorflow_kernels, tensorflow_namespace
 from nanproof._backends.base import Backend
 from nanproof._host import refuse
 from nanproof._typing import Array, Shape
@@ -34,7 +35,8 @@ class TensorFlowBackend(Backend):
         return tf.constant(array)
 
     def run(self, task: Task, arrays: Sequence[Array | None]) -> Array:
-        return task.evaluate(self, *arrays)
+        result = tensorflow_kernels.run(self, task, arrays) if task.name in _kernels.TASKS else None
+        return task.evaluate(self, *arrays) if result is None else result
 
     def dtype_of(self, array: Array) -> str:
         return str(array.dtype.name)

@@ -10,6 +10,8 @@ import array_api_compat.torch
 import numpy as np
 import torch
 
+from nanproof import _kernels
+from nanproof._backends import torch_kernels
 from nanproof._backends.base import Backend
 from nanproof._host import refuse
 from nanproof._typing import Array, ArrayLike
@@ -64,7 +66,14 @@ class TorchBackend(Backend):
         return _beside(torch.from_numpy(np.array(array, order="C")).to(like.device), like)
 
     def run(self, task: Task, arrays: Sequence[Array | None]) -> Array:
-        return task.evaluate(self, *arrays)
+        result = None
+        if (
+            task.name in _kernels.TASKS
+            and not torch.compiler.is_compiling()
+            and torch_kernels.unobserved()
+        ):
+            result = torch_kernels.run(self, task, arrays)
+        return task.evaluate(self, *arrays) if result is None else result
 
     def dtype_of(self, array: Array) -> str:
         return _NAMES[array.dtype]

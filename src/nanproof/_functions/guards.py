@@ -39,6 +39,11 @@ def zero_unless_nan(b: Backend, x: Array) -> Array:
     return b.xp.where(b.xp.isnan(x), b.constant(x), 0.0)
 
 
+def division_headroom(b: Backend, divisor: Array) -> Array:
+    """A factor for both sides of a division: XLA may use the reciprocal, and flush it to 0."""
+    return b.xp.where(b.xp.abs(divisor) > 2.0**64, 0.25, b.xp.ones_like(divisor))
+
+
 def growth(b: Backend, x: Array) -> Array:
     """`x / x0 - 1` at `x0 = x`: always 0, but it carries the derivatives of a finite, nonzero `x`.
 

@@ -8,6 +8,7 @@ from nanproof._backends.base import Backend
 from nanproof._dispatch import public
 from nanproof._functions.distribution import Categorical, Totals
 from nanproof._functions.guards import (
+    division_headroom,
     growth,
     hold_infinite,
     log_ratio,
@@ -214,6 +215,7 @@ def _normalized_entropy(b: Backend, w: Array) -> Array:
     infinite = xp.isinf(size)
     shared = xp.where(infinite, 1.0, zero_unless_nan(b, size))
     size = xp.where(xp.any(infinite, axis=-1, keepdims=True), shared, size)
+    size = size * division_headroom(b, b.max(b.constant(size)))
 
     is_top = b.one_at(b.argmax(b.constant(size)), size)
     top = b.sum(xp.where(is_top, size, 0.0))

@@ -1,0 +1,328 @@
+"""Turn a program into LLVM loops.
+
+Work comes in tiles of up to `LANES` rows, and a value that is one a row is a vector with a lane for
+each. A vector of entries lies either *along* one row, or, when the rows interleave in memory,
+*across* the tile's rows. Both ways entry `i` joins partial sum `i % LANES`, and the partial sums
+meet in the same order, so a row's result depends on nothing but the row.
+"""
+
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+from llvmlite import ir
+from numba.core import cgutils
+
+from nanproof._kernels.cpu import job
+from nanproof._kernels.cpu.memory import Memory, Spacing
+from nanproof._kernels.cpu.stage import Stage
+from nanproof._kernels.cpu.totals import Total
+from nanproof._kernels.cpu.vectors import I1, I32, I64, IR, LANES, Vectors, filled, lane_numbers
+from nanproof._kernels.graph import Node, Program, row_values_in
+
+# Plain additions before a sum's rounding error is set aside, in each lane.
+_BLOCK = 16
+
+_ARITHMETIC = {"add", "sub", "mul", "div"}
+_COMPARISONS = {"lt": "<", "le": "<=", "eq": "=="}
+
+
+class Variant(NamedTuple):
+    """What a compiled kernel fixes beside its program. Operands are the inputs, then the outputs."""
+
+    working: str
+    across: bool
+    dtypes: tuple[str, ...]
+    spacings: tuple[Spacing, ...]
+
+
+class _Step(NamedTuple):
+    """Where one vector of entries lies."""
+
+    row: IR  # within the tile; 0 across
+    entry: IR
+    lanes: IR | None  # those inside the row; None if all are
+    row_value: Callable[[Node], IR]
+
+
+class _Tail(NamedTuple):
+    """A strand's last step, past the whole vectors."""
+
+    present: IR
+    step: _Step
+
+
+class Emitter:
+    """Emits the body of `void kernel(int64 *job)`, which any number of threads may run at once."""
+
+    def __init__(self, builder: IR, program: Program, variant: Variant, job_address: IR) -> None:
+        self._builder, self._program, self._variant = builder, program, variant
+        self._vectors = Vectors(builder, variant.working)
+        self._memory = Memory(self._vectors)
+        self._job = builder.inttoptr(job_address, I64.as_pointer())
+        self._inputs = {node: i for i, node in enumerate(program.inputs)}
+        self._operands = range(len(variant.dtypes))
+        self._length = self._field(job.LENGTH)
+        self._entry_strides = [self._operand_field(i, job.ENTRY_STRIDE) for i in self._operands]
+        self._row_strides = [self._operand_field(i, job.ROW_STRIDE) for i in self._operands]
+        # Set anew for each tile.
+        self._bases: list[IR] = []
+        self._row_values: dict[Node, IR] = {}
+        self._rows: IR = None
+        self._tile_lanes: IR = None
+
+    def _field(self, index: int) -> IR:
+        return self._builder.load(self._builder.gep(self._job, [I64(index)]))
+
+    def _operand_field(self, operand: int, offset: int) -> IR:
+        return self._field(job.operand_field(operand, offset))
+
+    def _min(self, a: IR, b: IR) -> IR:
+        return self._builder.select(self._builder.icmp_signed("<", a, b), a, b)
+
+    def emit(self) -> None:
+        """Claim chunks of tiles until none is left."""
+        b = self._builder
+        tiles, chunk = self._field(job.TILES), self._field(job.CHUNK)
+        claim, work, done = (b.append_basic_block(name) for name in ("claim", "work", "done"))
+        stage = self._open_stage()
+        b.branch(claim)
+        b.position_at_end(claim)
+        first = b.atomic_rmw("add", b.gep(self._job, [I64(job.NEXT_TILE)]), chunk, "monotonic")
+        b.cbranch(b.icmp_signed("<", first, tiles), work, done)
+        b.position_at_end(work)
+        with cgutils.for_range(b, self._min(b.add(first, chunk), tiles), start=first) as loop:
+            self._locate(loop.index)
+            stage.fill(self._bases, self._entry_strides)
+            self._tile()
+        b.branch(claim)
+        b.position_at_end(done)
+        stage.close()
+
+    def _open_stage(self) -> Stage:
+        variant = self._variant
+        staged = {
+            i: variant.dtypes[i]
+            for node, i in self._inputs.items()
+            if variant.across and node.varies and variant.spacings[i] == "adjacent"
+        }
+        return Stage(self._builder, staged if self._program.rounds() else {}, self._length)
+
+    def _locate(self, tile: IR) -> None:
+        b = self._builder
+        per_line, line_rows = self._field(job.LINE_TILES), self._field(job.LINE_ROWS)
+        height = self._field(job.TILE_ROWS)
+        first, rest = b.mul(b.urem(tile, per_line), height), b.udiv(tile, per_line)
+        if self._variant.across:
+            # A line's last tile overlaps the one before it, so that no load needs a mask.
+            first = self._min(first, b.sub(line_rows, height))
+        self._rows = self._min(height, b.sub(line_rows, first))
+        self._tile_lanes = self._lanes_below(self._rows)
+        self._bases = [
+            b.add(self._operand_field(i, job.ADDRESS), b.mul(first, self._row_strides[i]))
+            for i in self._operands
+        ]
+        for axis in range(job.OUTER_AXES):
+            size = self._field(job.OUTER_SIZES + axis)
+            index, rest = b.urem(rest, size), b.udiv(rest, size)
+            for i in self._operands:
+                stride = self._operand_field(i, job.OUTER_STRIDES + axis)
+                self._bases[i] = b.add(self._bases[i], b.mul(index, stride))
+
+    def _lanes_below(self, count: IR) -> IR:
+        b = self._builder
+        return b.icmp_signed("<", lane_numbers(I32), self._vectors.splat(b.trunc(count, I32)))
+
+    def _offsets(self, stride: IR) -> IR:
+        return self._builder.mul(lane_numbers(I64), self._vectors.splat(stride))
+
+    def _tile(self) -> None:
+        self._row_values = {}
+        rounds = self._program.rounds()
+        for reductions in rounds:
+            self._reduce(reductions, prefetch=reductions is rounds[-1] and not self._variant.across)
+        entries = []
+        for i, node in enumerate(self._program.outputs, len(self._inputs)):
+            if node.varies:
+                entries.append((i, node))
+            else:
+                place = "apart", self._bases[i], self._offsets(self._row_strides[i])
+                value = self._row_value(node)
+                self._memory.store(value, self._variant.dtypes[i], *place, self._tile_lanes)
+        if entries:
+            self._write(entries)
+
+    # Values
+
+    def _row_value(self, node: Node) -> IR:
+        if node in self._row_values:
+            return self._row_values[node]
+        b = self._builder
+        if node in self._inputs or node.op == "take":
+            i = self._inputs[node if node in self._inputs else node.data]
+            offsets = self._offsets(self._row_strides[i])
+            if node not in self._inputs:
+                index = b.sext(self._row_value(node.args[0]), offsets.type)
+                offsets = b.add(offsets, b.mul(index, self._vectors.splat(self._entry_strides[i])))
+            dtype = self._variant.dtypes[i]
+            value = self._memory.load(dtype, "apart", self._bases[i], offsets, self._tile_lanes)
+        else:
+            value = self._operation(node, [self._row_value(arg) for arg in node.args])
+        self._row_values[node] = value
+        return value
+
+    def _place(self, i: int, step: _Step) -> tuple[Spacing, IR, IR]:
+        b = self._builder
+        address = b.add(self._bases[i], b.mul(step.row, self._row_strides[i]))
+        address = b.add(address, b.mul(step.entry, self._entry_strides[i]))
+        strides = self._row_strides if self._variant.across else self._entry_strides
+        return self._variant.spacings[i], address, self._offsets(strides[i])
+
+    def _entry_values(self, nodes: Sequence[Node], step: _Step) -> list[IR]:
+        b, values = self._builder, dict[Node, IR]()
+
+        def value_of(node: Node) -> IR:
+            if not node.varies:
+                return step.row_value(node)
+            if node not in values:
+                if node in self._inputs:
+                    i = self._inputs[node]
+                    dtype = self._variant.dtypes[i]
+                    values[node] = self._memory.load(dtype, *self._place(i, step), step.lanes)
+                elif node.op == "position":
+                    first = self._vectors.splat(b.trunc(step.entry, I32))
+                    values[node] = (
+                        first if self._variant.across else b.add(first, lane_numbers(I32))
+                    )
+                else:
+                    values[node] = self._operation(node, [value_of(arg) for arg in node.args])
+            return values[node]
+
+        return [value_of(node) for node in nodes]
+
+    def _operation(self, node: Node, args: Sequence[IR]) -> IR:
+        b, v, op = self._builder, self._vectors, node.op
+        if op == "constant":
+            return v.number(node.data) if node.kind == "float" else filled(I32, node.data)
+        if op in _ARITHMETIC:
+            return getattr(b, f"f{op}" if node.kind == "float" else op)(*args)
+        if op in _COMPARISONS:
+            compare = b.fcmp_ordered if node.args[0].kind == "float" else b.icmp_signed
+            return compare(_COMPARISONS[op], *args)
+        others = {
+            "and": b.and_,
+            "or": b.or_,
+            "where": b.select,
+            "abs": v.abs,
+            "exp": v.exp,
+            "log": v.log,
+        }
+        return b.xor(args[0], filled(I1, 1)) if op == "not" else others[op](*args)
+
+    # Passes
+
+    def _strands(
+        self, nodes: Sequence[Node], body: Callable[[IR, Callable[[IR], _Step], _Tail], None]
+    ) -> None:
+        """Run `body` for each strand: a row, along; the entries that share a partial sum, across.
+
+        It gets the strand's number, its whole steps by number, and its last, partial step.
+        """
+        b, v = self._builder, self._vectors
+        # Row values are computed before the loops, where every later pass can use them.
+        values = {node: self._row_value(node) for node in row_values_in(nodes)}
+        whole = b.and_(self._length, I64(-LANES))
+        remainder = b.sub(self._length, whole)
+        if self._variant.across:
+            with cgutils.for_range(b, I64(LANES)) as loop:
+
+                def step(entry: IR) -> _Step:
+                    return _Step(I64(0), b.add(entry, loop.index), None, values.__getitem__)
+
+                body(
+                    loop.index, step, _Tail(b.icmp_signed("<", loop.index, remainder), step(whole))
+                )
+            return
+
+        spills = {n: self._spill(x) for n, x in values.items() if not isinstance(x, ir.Constant)}
+        inside = self._lanes_below(remainder)
+        with cgutils.for_range(b, self._rows) as loop:
+            own = dict(values)
+            for node, spill in spills.items():
+                scalar = b.load(b.gep(spill, [loop.index]))
+                own[node] = v.splat(b.trunc(scalar, I1) if node.kind == "bool" else scalar)
+            tail = _Step(loop.index, whole, inside, own.__getitem__)
+            body(
+                loop.index,
+                lambda entry: tail._replace(entry=entry, lanes=None),
+                _Tail(b.icmp_signed(">", remainder, I64(0)), tail),
+            )
+
+    def _spill(self, value: IR) -> IR:
+        """The lanes of `value` as an array, from which one can be loaded."""
+        b = self._builder
+        if value.type.element == I1:
+            value = b.zext(value, lane_numbers(I32).type)
+        return b.bitcast(cgutils.alloca_once_value(b, value), value.type.element.as_pointer())
+
+    def _write(self, outputs: Sequence[tuple[int, Node]]) -> None:
+        b, nodes = self._builder, [node for _, node in outputs]
+
+        def store(step: _Step) -> None:
+            for (i, _), value in zip(outputs, self._entry_values(nodes, step), strict=True):
+                self._memory.store(
+                    value, self._variant.dtypes[i], *self._place(i, step), step.lanes
+                )
+
+        def body(strand: IR, step: Callable[[IR], _Step], tail: _Tail) -> None:
+            whole = b.and_(self._length, I64(-LANES))
+            with cgutils.for_range_slice(b, I64(0), whole, I64(LANES)) as (entry, _):
+                store(step(entry))
+            with b.if_then(tail.present):
+                store(tail.step)
+
+        self._strands(nodes, body)
+
+    def _reduce(self, reductions: Sequence[Node], prefetch: bool) -> None:
+        b = self._builder
+        terms = [node.args[0] for node in reductions]
+        totals = [Total(self._vectors, node.op) for node in reductions]
+
+        def add(step: _Step) -> None:
+            for total, term in zip(totals, self._entry_values(terms, step), strict=True):
+                total.add(term, step.lanes)
+
+        def body(strand: IR, step: Callable[[IR], _Step], tail: _Tail) -> None:
+            whole = b.and_(self._length, I64(-LANES))
+            long = b.icmp_signed(">", whole, I64(_BLOCK * LANES))
+            for total in totals:
+                total.reset()
+            with cgutils.for_range_slice(b, I64(0), whole, I64(_BLOCK * LANES)) as (start, _):
+                stop = self._min(b.add(start, I64(_BLOCK * LANES)), whole)
+                with cgutils.for_range_slice(b, start, stop, I64(LANES)) as (entry, _):
+                    if prefetch:
+                        self._prefetch(step(entry))
+                    add(step(entry))
+                with b.if_then(long):
+                    for total in totals:
+                        total.end_block()
+            with b.if_then(long):
+                for total in totals:
+                    total.restore()
+            with b.if_then(tail.present):
+                add(tail.step)
+            for total in totals:
+                total.keep(strand)
+
+        self._strands(terms, body)
+        for node, total in zip(reductions, totals, strict=True):
+            self._row_values[node] = total.combined(self._variant.across)
+
+    def _prefetch(self, step: _Step) -> None:
+        """While a pass computes from the cache, fetch this tile's outputs and the next's inputs."""
+        b, nodes = self._builder, (*self._program.inputs, *self._program.outputs)
+        for i, node in enumerate(nodes):
+            if node.varies and self._variant.spacings[i] == "adjacent":
+                address, is_output = self._place(i, step)[1], i >= len(self._inputs)
+                if not is_output:
+                    address = b.add(address, b.mul(self._rows, self._row_strides[i]))
+                self._memory.prefetch(address, is_output)

@@ -1,0 +1,140 @@
+"""Arithmetic on LLVM vectors, with the elementary functions that LLVM does not vectorise.
+
+No fast-math flag is ever set: the rules depend on NaN and infinity, and a row's bits on the order
+of its sums.
+"""
+
+import math
+from collections.abc import Sequence
+from typing import Any, NamedTuple, TypeAlias
+
+from llvmlite import ir
+from numba.core import cgutils
+
+from nanproof._dtypes import SMALLEST_NORMAL
+
+IR: TypeAlias = Any
+
+# The same on every CPU, which keeps results the same. LLVM splits a vector to fit the registers.
+LANES = 16
+
+I1, I8, I16, I32, I64 = (ir.IntType(bits) for bits in (1, 8, 16, 32, 64))
+
+
+class _Format(NamedTuple):
+    real: IR
+    integer: IR
+    fraction_bits: int
+    bias: int
+    # Taylor terms that reach full precision on the reduced ranges.
+    exp_terms: int
+    log_terms: int
+    # log(2) in two parts; the first times any exponent is exact.
+    ln2: tuple[float, float]
+
+
+_FORMATS = {
+    "float32": _Format(ir.FloatType(), I32, 23, 127, 8, 5, (0.693359375, -2.1219444005469057e-4)),
+    "float64": _Format(
+        ir.DoubleType(), I64, 52, 1023, 14, 11, (0.6931471803691238, 1.9082149292705877e-10)
+    ),
+}
+
+
+def vector_of(element: IR) -> IR:
+    return ir.VectorType(element, LANES)
+
+
+def filled(element: IR, value: float) -> IR:
+    return ir.Constant(vector_of(element), [value] * LANES)
+
+
+def lane_numbers(element: IR) -> IR:
+    return ir.Constant(vector_of(element), list(range(LANES)))
+
+
+def _suffix(of: IR) -> str:
+    if isinstance(of, ir.VectorType):
+        return f"v{of.count}{_suffix(of.element)}"
+    return "p0" if isinstance(of, ir.PointerType) else str(of.intrinsic_name)
+
+
+class Vectors:
+    """Emits operations on vectors of one working dtype."""
+
+    def __init__(self, builder: IR, dtype: str) -> None:
+        self.builder, self.dtype = builder, dtype
+        self._format = _FORMATS[dtype]
+        self.real = self._format.real
+
+    def number(self, value: float) -> IR:
+        return filled(self.real, value)
+
+    def intrinsic(self, name: str, result: IR, args: Sequence[IR], *overloads: IR) -> IR:
+        signature = ir.FunctionType(result, [arg.type for arg in args])
+        full_name = ".".join(["llvm", name, *map(_suffix, overloads)])
+        function = cgutils.get_or_insert_function(self.builder.module, signature, full_name)
+        return self.builder.call(function, args)
+
+    def splat(self, scalar: IR) -> IR:
+        b = self.builder
+        first = b.insert_element(ir.Constant(vector_of(scalar.type), None), scalar, I32(0))
+        return b.shuffle_vector(first, first, filled(I32, 0))
+
+    def shuffle(self, a: IR, b: IR, lanes: Sequence[int]) -> IR:
+        return self.builder.shuffle_vector(a, b, ir.Constant(vector_of(I32), list(lanes)))
+
+    def fma(self, a: IR, b: IR, c: IR) -> IR:
+        return self.intrinsic("fmuladd", a.type, [a, b, c], a.type)
+
+    def abs(self, x: IR) -> IR:
+        return self.intrinsic("fabs", x.type, [x], x.type)
+
+    def larger(self, so_far: IR, x: IR) -> IR:
+        """The maximum, passing over a NaN in `x`."""
+        return self.builder.select(self.builder.fcmp_ordered(">", x, so_far), x, so_far)
+
+    def _polynomial(self, x: IR, coefficients: Sequence[float]) -> IR:
+        result = self.number(coefficients[-1])
+        for coefficient in coefficients[-2::-1]:
+            result = self.fma(result, x, self.number(coefficient))
+        return result
+
+    def exp(self, x: IR) -> IR:
+        """`2**n * exp(r)` with `x = n log(2) + r`, for `x <= 0`; 0 where that is subnormal."""
+        b, form, number = self.builder, self._format, self.number
+        # Adding this rounds to a whole number, and leaves the biased exponent in the low bits.
+        magic = number(1.5 * 2.0**form.fraction_bits + form.bias)
+        rounded = self.fma(x, number(1 / math.log(2)), magic)
+        n, r = b.fsub(rounded, magic), x
+        for part in form.ln2:
+            r = self.fma(n, number(-part), r)
+        series = self._polynomial(r, [1 / math.factorial(k) for k in range(form.exp_terms)])
+        bits = b.bitcast(rounded, vector_of(form.integer))
+        power = b.bitcast(b.shl(bits, filled(form.integer, form.fraction_bits)), x.type)
+        underflows = b.fcmp_ordered("<", x, number(math.log(SMALLEST_NORMAL[self.dtype])))
+        return b.select(underflows, number(0), b.fmul(series, power))
+
+    def log(self, x: IR) -> IR:
+        """`n log(2) + 2 atanh((m - 1) / (m + 1))` with `x = 2**n * m` and `m` near 1."""
+        b, form, number = self.builder, self._format, self.number
+        integers, shift = vector_of(form.integer), filled(form.integer, form.fraction_bits)
+        subnormal = b.fcmp_ordered("<", x, number(SMALLEST_NORMAL[self.dtype]))
+        bits = b.bitcast(b.select(subnormal, b.fmul(x, number(2.0**64)), x), integers)
+        exponent = b.ashr(b.sub(bits, b.bitcast(number(math.sqrt(0.5)), integers)), shift)
+        m = b.bitcast(b.sub(bits, b.shl(exponent, shift)), x.type)
+        n = b.sitofp(b.trunc(exponent, vector_of(I32)), x.type)
+        n = b.select(subnormal, b.fsub(n, number(64)), n)
+
+        f = b.fsub(m, number(1))
+        s = b.fdiv(f, b.fadd(f, number(2)))
+        square = b.fmul(s, s)
+        tail = self._polynomial(square, [2 / (2 * k + 1) for k in range(1, form.log_terms)])
+        # 2s = f - s f, which leaves the leading term exact.
+        result = self.fma(s, b.fsub(b.fmul(square, tail), f), f)
+        for part in reversed(form.ln2):
+            result = self.fma(n, number(part), result)
+
+        result = b.select(b.fcmp_ordered("<", x, number(math.inf)), result, x)
+        limit = b.select(b.fcmp_ordered("==", x, number(0)), number(-math.inf), number(math.nan))
+        return b.select(b.fcmp_ordered(">", x, number(0)), result, limit)
