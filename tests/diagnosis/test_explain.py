@@ -124,6 +124,16 @@ def test_a_bad_input(any_ops, blames, bad):
     assert "first at index (1,)" in str(report)
 
 
+def test_a_nan_in_a_numpy_batch(ops, blames):
+    def loss(weights, batch):
+        products = weights * (weights.new_tensor(batch) if ops.name == "torch" else batch)  # fault
+        return ops.sum(products)
+
+    report = explain(loss, ops.array([1.0, 2.0]), np.array([1.0, nan], np.float32))
+    blames(report, "input")
+    assert "batch holds 1 NaN" in str(report)
+
+
 def test_a_nan_in_a_captured_array(any_ops, blames):
     table = any_ops.array([nan, 1.0])
 

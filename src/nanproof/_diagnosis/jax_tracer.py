@@ -9,7 +9,7 @@ from typing import Any
 
 import jax
 import numpy as np
-from jax._src.core import EvalTrace, eval_jaxpr
+from jax._src.core import EvalTrace, eval_jaxpr, eval_trace
 from jax.extend import source_info_util
 from jax.extend.core import set_current_trace
 from jax.tree_util import keystr
@@ -67,10 +67,12 @@ class _Primitives(EvalTrace):  # type: ignore[misc]
         with set_current_trace(self):
             if (results := self.step_into(primitive.name, list(args), params)) is not None:
                 return results
-        result = super().process_primitive(primitive, args, params)
-        replay = functools.partial(_replay, primitive, list(args), params)
-        results = result if primitive.multiple_results else [result]
-        self.record(primitive, args, results, None if "callback" in primitive.name else replay)
+        # Some transformations call this with their parent still current, which would trace twice.
+        with set_current_trace(eval_trace):
+            result = super().process_primitive(primitive, args, params)
+            replay = functools.partial(_replay, primitive, list(args), params)
+            results = result if primitive.multiple_results else [result]
+            self.record(primitive, args, results, None if "callback" in primitive.name else replay)
         return result
 
     def process_shard_map(self, primitive: Any, fun: Any, args: Any, **params: Any) -> Any:
@@ -184,7 +186,9 @@ class JaxTracer(Tracer):
 
         def collect(path: str, x: Any) -> Any:
             if id(x) in wanted:
-                primals[path] = x if framework_of(x) == "jax" else jax.device_put(np.array(x))
+                with set_current_trace(eval_trace):  # the copy is not the input's first use
+                    primals[path] = x if framework_of(x) == "jax" else jax.device_put(np.array(x))
+                self.provenance.name_inputs([(path, primals[path])], are_data=True)
             return x
 
         _map_arguments(call, collect)

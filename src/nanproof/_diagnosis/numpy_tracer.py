@@ -177,7 +177,7 @@ class NumPyTracer(Tracer):
                 site = find_site(describe(stack(frame)))
                 operands = [_plain("", x) for x in frame.f_locals.values()]
                 name = site.function or frame.f_code.co_name
-                self.whole_call = frame, Operation(name, name, site, operands)
+                self.whole_call = frame, Operation(name, name, site, operands, is_whole_call=True)
         elif event == "return" and self.whole_call and frame is self.whole_call[0]:
             operation, self.whole_call = self.whole_call[1], None
             operation.results = [_plain("", x) for _, x in leaves(returned)]

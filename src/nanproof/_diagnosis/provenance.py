@@ -76,6 +76,10 @@ class Provenance:
             if tainted.values.size <= _SMALL or framework_of(result) == "tensorflow":
                 self._recent.append(tainted)
             self._note_fault(tainted)
+            if operation.is_whole_call:
+                self.latest_fault = self._untraced = min(
+                    self._causes_of(tainted), key=Cause.urgency
+                )
 
     def record_failure(self, operation: Operation) -> None:
         """Note the faults that an operation was given, when it raises."""
@@ -312,6 +316,8 @@ class Provenance:
         operands = operation.operands_at(index, values.shape)
         is_nan = bool(np.isnan(values[index]))
         has_zero = any(np.ndim(operand) == 0 and operand == 0 for operand in operands)
+        # A log-probability too low for its dtype is a dead class like any other.
+        is_mask_maker = operation.site.function in _MASK_MAKERS
         if parent and parent.is_nan == is_nan:
             kind = Kind.CARRIED
         elif "empty" in operation.primitive:
@@ -320,7 +326,7 @@ class Provenance:
             kind = Kind.INVALID
         elif (has_zero and operation.elementwise) or operation.primitive in _POLES_AWAY_FROM_ZERO:
             kind = Kind.EXACT if operation.site.function and not operation.backward else Kind.POLE
-        elif operation.primitive == operation.site.function:  # a whole call, seen from outside
+        elif operation.is_whole_call or (is_mask_maker and not operation.backward):
             kind = Kind.EXACT
         else:
             kind = Kind.OVERFLOW

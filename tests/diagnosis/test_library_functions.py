@@ -1,0 +1,129 @@
+"""`explain` on nanproof's own functions: quiet at their edges, and plain outside their domain."""
+
+from math import inf, nan
+
+import numpy as np
+import pytest
+
+import nanproof as nf
+
+ROWS = [[0.0, -inf, 2.0], [-inf, -inf, -inf], [inf, inf, 1.0], [3e38, -3e38, 1.0]]
+PROBS = [[0.0, 0.5, 0.5], [0.0, 0.0, 0.0], [1.0, 0.0, 0.0], [0.2, 0.3, 0.5]]
+VECTORS = [[0.0, 0.0, 0.0], [inf, 1.0, -inf], [1e30, 1e30, 0.0], [1.0, 1.0, 1.0]]
+HIDDEN = [[nan, 1.0, 2.0], [inf, -inf, 0.0], [nan, nan, 1.0], [0.0, 1.0, 2.0]]
+KEEP = np.isfinite(HIDDEN)
+
+EDGES = [
+    ("replace_nan", [HIDDEN], {}),
+    ("nan_to_num", [HIDDEN], {"posinf": 1.0, "neginf": -1.0}),
+    ("multiply_no_nan", [[nan, inf, inf], [0.0, 0.0, 2.0]], {}),
+    ("divide_no_nan", [[nan, 0.0, inf], [0.0, 0.0, 2.0]], {}),
+    ("xlogx", [[0.0, 1.0, inf]], {}),
+    ("xlogy", [[0.0, 0.0, 1.0], [0.0, inf, 0.0]], {}),
+    ("log1mexp", [[0.0, -inf, -1e-10]], {}),
+    ("softplus", [[inf, -inf, 200.0]], {}),
+    ("log_sigmoid", [[inf, -inf, -200.0]], {}),
+    ("logaddexp", [[inf, -inf, -inf], [inf, -inf, 1.0]], {}),
+    ("logsubexp", [[1.0, -inf, inf], [1.0, -inf, 0.0]], {}),
+    ("softmax", [ROWS], {}),
+    ("softmax", [ROWS], {"temperature": 1e-30}),
+    ("softmax", [HIDDEN], {"where": KEEP}),
+    ("log_softmax", [ROWS], {}),
+    ("log_softmax", [HIDDEN], {"where": KEEP}),
+    ("logsumexp", [ROWS], {}),
+    ("entropy", [PROBS], {}),
+    ("entropy_from_logits", [ROWS], {}),
+    ("kl_divergence", [PROBS, PROBS[::-1]], {}),
+    ("kl_divergence_from_logits", [ROWS, ROWS[::-1]], {}),
+    ("weight_entropy", [VECTORS], {"axis": -1}),
+    ("cross_entropy", [ROWS, [1, 0, 0, 0]], {}),
+    ("cross_entropy", [HIDDEN, [-100, 0, -100, 0]], {"where": KEEP}),
+    ("nll_loss", [[[nan, -inf], [0.0, nan]], [1, 0]], {}),
+    ("sigmoid_cross_entropy", [[inf, -inf, inf], [1.0, 0.0, 0.0]], {}),
+    ("attention", [PROBS, PROBS, PROBS], {"where": np.tri(4, k=-1, dtype=bool)}),
+    ("sqrt", [[0.0, inf, 4.0]], {}),
+    ("norm", [VECTORS], {}),
+    ("normalize", [VECTORS], {}),
+    ("std", [VECTORS], {}),
+    ("cosine_similarity", [VECTORS, VECTORS[::-1]], {}),
+    ("angle", [VECTORS, VECTORS], {}),
+    ("filter_logits", [ROWS], {"top_k": 1}),
+]
+
+
+@pytest.mark.parametrize(("name", "args", "options"), EDGES, ids=[edge[0] for edge in EDGES])
+def test_quiet_at_the_edges(any_ops, name, args, options):
+    def loss(*arrays):
+        values = getattr(nf, name)(*arrays, **options)
+        # Infinities of both signs would make the sum NaN, which would be this function's fault.
+        return any_ops.sum(any_ops.where(values > 0, values, -values))
+
+    report = nf.explain(loss, *map(any_ops.array, args))
+    assert report.ok, str(report)
+
+
+@pytest.mark.parametrize(
+    ("name", "args"),
+    [
+        ("xlogx", [[1.0, -1.0]]),
+        ("sqrt", [[1.0, -1.0]]),
+        ("log1mexp", [[-1.0, 1.0]]),
+        ("entropy", [[1.5, -0.5]]),
+        ("divide_no_nan", [[1.0, inf], [1.0, inf]]),
+    ],
+)
+def test_input_outside_the_domain_blames_the_calling_line(any_ops, blames, name, args):
+    def loss(*arrays):
+        values = getattr(nf, name)(*arrays)  # fault
+        return any_ops.sum(values)
+
+    report = nf.explain(loss, *map(any_ops.array, args))
+    blames(report, "forward", f"nanproof.{name}")
+    assert "outside its domain" in str(report)
+
+
+@pytest.mark.parametrize("name", ["softmax", "logsumexp", "entropy_from_logits", "xlogx", "norm"])
+def test_a_nan_that_passes_through_is_blamed_on_its_origin(any_ops, blames, name):
+    def result(x):
+        logs = any_ops.log(x)  # fault
+        return [getattr(nf, name)(logs)]
+
+    blames(nf.explain(result, any_ops.array([2.0, -1.0])), "forward", "log")
+    assert nf.explain(getattr(nf, name), any_ops.array([2.0, nan])).phase == "input"
+
+
+def test_an_overflow_that_becomes_an_infinite_loss(any_ops, blames):
+    def loss(x):
+        logits = any_ops.exp(x)  # fault
+        return nf.cross_entropy(logits, [0])
+
+    blames(nf.explain(loss, any_ops.array([[1.0, 100.0]])), "forward", "exp")
+
+
+def test_an_exact_infinity_that_the_caller_spoils(any_ops, blames):
+    def result(x):
+        logs = nf.log_softmax(x)
+        return [logs * any_ops.exp(x)]  # fault
+
+    blames(nf.explain(result, any_ops.array([1.0, -inf])), "forward", "mul")
+
+
+def test_apply_where_guards_one_side_only(ops, blames):
+    def root(x):
+        return ops.sqrt(x)  # fault
+
+    def loss(x):
+        return ops.sum(nf.apply_where(x >= 0, root, x))
+
+    assert nf.explain(loss, ops.array([4.0, -1.0])).ok
+    blames(nf.explain(loss, ops.array([0.0, -1.0])), "backward", "sqrt")
+
+
+def test_a_sampler_that_refuses_a_row(any_ops, blames):
+    def draw(x):
+        logits = any_ops.log(x)  # fault
+        return nf.sample(logits, seed=0)
+
+    with pytest.raises(ValueError, match="NaN") as caught:
+        nf.explain(draw, any_ops.array([1.0, -1.0]))
+    blames(caught.value.explanation, "forward", "log")
