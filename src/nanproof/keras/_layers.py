@@ -1,0 +1,75 @@
+"""Softmax layers that exclude masked entries exactly."""
+
+import sys
+from typing import Any
+
+import keras
+
+import nanproof as nf
+from nanproof._arguments import check_number
+from nanproof._typing import Axis
+from nanproof.keras._config import axes, register
+from nanproof.keras._masks import get_keras_mask, with_rank
+
+
+class _SoftmaxLayer(keras.layers.Layer):  # type: ignore[misc]
+    def __init__(self, axis: Axis = -1, *, temperature: float = 1.0, **kwargs: Any) -> None:
+        super().__init__(**kwargs)
+        self.axis = axes(axis)
+        self.temperature = check_number("temperature", temperature, 0, sys.float_info.max)
+        self.supports_masking = True
+
+    def _where(self, inputs: Any, mask: Any) -> Any:
+        """Line a sequence's mask up with the leading axes; any other mask just broadcasts."""
+        if mask is None:
+            return None
+        mask = keras.ops.convert_to_tensor(mask)
+        carried = get_keras_mask(inputs)
+        if carried is not None and len(carried.shape) == len(mask.shape):
+            return with_rank(mask, len(inputs.shape))
+        return mask
+
+    def compute_mask(self, inputs: Any, previous_mask: Any) -> Any:
+        # A mask passed by hand picks classes; later layers would take it for one of time steps.
+        return get_keras_mask(inputs)
+
+    def compute_output_shape(self, input_shape: Any) -> Any:
+        return input_shape
+
+    def get_config(self) -> dict[str, Any]:
+        return {**super().get_config(), "axis": self.axis, "temperature": self.temperature}
+
+
+@register
+class Softmax(_SoftmaxLayer):
+    """`nanproof.softmax` as a layer: masked entries are 0, and so is a fully masked row.
+
+    Call it as ``layer(logits, mask=None)``. `mask` is a bool or integer tensor that broadcasts
+    to the logits, and true keeps. It defaults to the mask that the logits carry from a layer
+    such as ``Embedding(mask_zero=True)``, which covers their leading axes and is passed on.
+
+    Parameters
+    ----------
+    axis : int, tuple of int or None
+        The axes to normalise over.
+    temperature : float
+        A finite number of at least 0 that divides the logits.
+    **kwargs
+        Arguments of ``keras.layers.Layer``, such as ``name`` and ``dtype``.
+    """
+
+    def call(self, inputs: Any, mask: Any = None) -> Any:
+        where = self._where(inputs, mask)
+        return nf.softmax(inputs, self.axis, where=where, temperature=self.temperature)
+
+
+@register
+class LogSoftmax(_SoftmaxLayer):
+    """`nanproof.log_softmax` as a layer: masked entries are ``-inf``.
+
+    It takes the same arguments and masks as `Softmax`.
+    """
+
+    def call(self, inputs: Any, mask: Any = None) -> Any:
+        where = self._where(inputs, mask)
+        return nf.log_softmax(inputs, self.axis, where=where, temperature=self.temperature)

@@ -1,0 +1,81 @@
+"""A regularizer and a constraint."""
+
+from typing import Any, Literal
+
+import keras
+
+import nanproof as nf
+from nanproof._arguments import check_choice
+from nanproof._functions.information import WEIGHT_ENTROPY_MODES
+from nanproof._typing import Axis
+from nanproof.keras._config import axes, finite_number, register
+
+
+@register
+class EntropyRegularizer(keras.regularizers.Regularizer):  # type: ignore[misc]
+    """The penalty ``strength * sum(weight_entropy(w, axis, mode=mode))``.
+
+    The value and the gradient stay finite while weights pass through zero and go negative.
+    It serves as a kernel, bias or activity regularizer, and as the ``regularizer`` of
+    ``tf.compat.v1.get_variable``.
+
+    Parameters
+    ----------
+    strength : float
+        A finite factor. A positive one concentrates the weights; a negative one spreads them.
+    mode : {"normalized_abs", "abs", "positive", "softmax"}
+        How weights become a distribution; see `nanproof.weight_entropy`. ``"abs"`` and
+        ``"positive"`` are unbounded below.
+    axis : int, tuple of int or None
+        The axes of one distribution; None takes the whole tensor as one. Give an activity
+        regularizer ``axis=-1``: each sample then has its own entropy, Keras divides their sum
+        by the batch size, and the penalty does not depend on that size.
+    """
+
+    def __init__(
+        self,
+        strength: float = 0.01,
+        *,
+        mode: Literal["normalized_abs", "abs", "positive", "softmax"] = "normalized_abs",
+        axis: Axis = None,
+    ) -> None:
+        check_choice("mode", mode, WEIGHT_ENTROPY_MODES)
+        self.strength = finite_number("strength", strength)
+        self.mode = mode
+        self.axis = axes(axis)
+
+    def __call__(self, x: Any) -> Any:
+        """Return the penalty, a scalar of the framework of `x`; float32 if `x` is a half."""
+        entropies = nf.weight_entropy(x, self.axis, mode=self.mode)
+        # Not keras.ops: a v1 variable is TensorFlow's whichever backend Keras has.
+        total = nf.array_namespace(entropies).sum(entropies)
+        return nf.multiply_no_nan(total, self.strength)
+
+    def get_config(self) -> dict[str, Any]:
+        """Return the constructor's arguments."""
+        return {"strength": self.strength, "mode": self.mode, "axis": self.axis}
+
+
+@register
+class ReplaceNaN(keras.constraints.Constraint):  # type: ignore[misc]
+    """A constraint that replaces each NaN in a variable after every optimizer update.
+
+    It repairs the variable alone. An optimizer with momentum keeps a NaN gradient in its own
+    state, and that entry is then reset to `value` at every step.
+
+    Parameters
+    ----------
+    value : float
+        A finite replacement.
+    """
+
+    def __init__(self, value: float = 0.0) -> None:
+        self.value = finite_number("value", value)
+
+    def __call__(self, w: Any) -> Any:
+        """Return `w` with `value` in place of each NaN."""
+        return nf.replace_nan(w, self.value)
+
+    def get_config(self) -> dict[str, Any]:
+        """Return the constructor's arguments."""
+        return {"value": self.value}
