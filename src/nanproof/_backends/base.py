@@ -122,6 +122,10 @@ class Backend:
     def expm1(self, array: Array) -> Array:
         return self.xp.expm1(array)
 
+    def sign(self, array: Array) -> Array:
+        """Unspecified at NaN."""
+        return self.xp.sign(array)
+
     def matmul(self, a: Array, b: Array) -> Array:
         """The product at the full precision of the operands' dtype."""
         return self.xp.matmul(a, b)
@@ -129,6 +133,9 @@ class Backend:
     def sum(self, array: Array) -> Array:
         """Row sums that stay accurate for long rows."""
         return self.xp.sum(array, axis=-1, keepdims=True)
+
+    def running_sum(self, array: Array) -> Array:
+        return self.xp.cumulative_sum(array, axis=-1)
 
     def max(self, array: Array) -> Array:
         """Row maxima, 0 for rows of length 0. NaN may or may not be passed over."""

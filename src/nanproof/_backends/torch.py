@@ -98,6 +98,14 @@ class TorchBackend(Backend):
         half = torch.tanh(array * 0.5)
         return 2 * half / (1 - half)
 
+    # array-api-compat's own versions of these two do not trace cleanly.
+
+    def sign(self, array: Array) -> Array:
+        return torch.sign(array)
+
+    def running_sum(self, array: Array) -> Array:
+        return torch.cumsum(array, array.ndim - 1)
+
     def matmul(self, a: Array, b: Array) -> Array:
         if not torch.amp.is_autocast_available(a.device.type):
             return a @ b

@@ -150,7 +150,7 @@ def _attention(
     # An infinite query is the limit of its direction, which is a temperature of 0.
     infinite = xp.isinf(q)
     sharp = xp.any(infinite, axis=-1, keepdims=True)
-    q = xp.where(sharp, xp.where(infinite, xp.sign(b.constant(q)), zero_unless_nan(b, q)), q)
+    q = xp.where(sharp, xp.where(infinite, b.sign(b.constant(q)), zero_unless_nan(b, q)), q)
     if scale is None:
         scale = 1.0 / xp.sqrt(b.sum(xp.ones_like(q)))
     scores = b.matmul(q * scale, xp.matrix_transpose(k))

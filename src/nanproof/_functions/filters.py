@@ -94,7 +94,7 @@ def _sums_to_end(b: Backend, weights: Array, total: Array) -> Array:
     weights = xp.flip(weights, axis=-1)
     # These parts are whole multiples of one unit, so they add up exactly in any order.
     coarse = (weights + 2.0 * total) - 2.0 * total
-    sums = xp.cumulative_sum(coarse, axis=-1) + xp.cumulative_sum(weights - coarse, axis=-1)
+    sums = b.running_sum(coarse) + b.running_sum(weights - coarse)
     return xp.flip(sums, axis=-1)
 
 

@@ -198,7 +198,7 @@ def _descend(b: Backend, weights: Array, key: Array, row: Array, draw: Array) ->
         word = words[depth % 2][..., depth // 2 : depth // 2 + 1]
         goal = (top_bits(b, word, dtype) + 0.5) * 2.0**-23 * b.sum(shares)
         # A running sum need not be monotone, so a child must also have weight to be chosen.
-        passed = (xp.cumulative_sum(shares, axis=-1) > goal) & (shares > 0)
+        passed = (b.running_sum(shares) > goal) & (shares > 0)
         last = xp.max(xp.where(shares > 0, child, 0), axis=-1, keepdims=True)
         node = node * FAN_OUT + xp.min(xp.where(passed, child, last), axis=-1, keepdims=True)
     return b.reshape_like(node, like)

@@ -94,14 +94,14 @@ class _Scaled:
         self.peak = _largest_magnitude(b, x)
         self.zero = is_zero(b, self.peak)
         self.fixed = self.zero | xp.isinf(self.peak)
-        limit = xp.where(xp.isinf(value), xp.sign(value), zero_unless_nan(b, value))
+        limit = xp.where(xp.isinf(value), b.sign(value), zero_unless_nan(b, value))
         # XLA may multiply by the reciprocal, which must not be subnormal.
         shrink = xp.where(self.peak > 2.0**64, 0.25, xp.ones_like(self.peak))
         divisor = xp.where(self.fixed, 1.0, self.peak * shrink)
         rows = xp.where(self.fixed, limit, x * shrink / divisor)
         # A reciprocal also rounds, and the largest entry has to come out as exactly 1.
         largest = xp.equal(xp.abs(value), self.peak) & ~self.fixed
-        self.rows = with_value(b, xp.where(largest, xp.sign(value), b.constant(rows)), rows)
+        self.rows = with_value(b, xp.where(largest, b.sign(value), b.constant(rows)), rows)
         squares = b.sum(self.rows * self.rows)
         self.length = xp.sqrt(xp.where(xp.equal(squares, 0.0), 1.0, squares))
 
@@ -154,7 +154,7 @@ def _cosine_similarity(b: Backend, u: Array, v: Array) -> Array:
     cosine = b.sum(_normalize(b, u) * _normalize(b, v))
     # Rounding can carry the sum past 1, where arccos would be NaN.
     value = b.constant(cosine)
-    return with_value(b, xp.where(xp.abs(value) > 1, xp.sign(value), value), cosine)
+    return with_value(b, xp.where(xp.abs(value) > 1, b.sign(value), value), cosine)
 
 
 def _angle(b: Backend, u: Array, v: Array) -> Array:
