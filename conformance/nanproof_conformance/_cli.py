@@ -9,7 +9,7 @@ from pathlib import Path
 
 from ._catalogue import FAMILIES
 from ._report import Report
-from ._reports import html, junit, text
+from ._reports import html, junit, support, text
 from ._runner import run
 from ._selection import CHOICES, Selection
 
@@ -74,6 +74,7 @@ def _parser() -> argparse.ArgumentParser:
     for form in _WRITERS:
         add(f"--{form}", type=_writable, metavar="FILE", help=f"write the report as {form}")
     add("--load", type=Path, metavar="FILE", help="show a report saved by --json; run nothing")
+    add("--list", action="store_true", help="show the functions and modes covered; run nothing")
     return parser
 
 
@@ -118,6 +119,9 @@ def main(arguments: Sequence[str] | None = None) -> int:
     """
     parser = _parser()
     options = parser.parse_args(arguments)
+    if options.list:
+        print(support.functions(), support.modes(), sep="\n\n")
+        return 0
     if options.load:
         try:
             report = Report.from_json(options.load.read_text(encoding="utf-8"))

@@ -11,6 +11,7 @@ import numpy as np
 
 from .._calls import Call
 from .._dtypes import Array
+from .._records import RECORDS
 from .base import Backend, Function, NotRunError
 
 
@@ -31,7 +32,9 @@ class NumPy(Backend):
     @contextmanager
     def scope(self, call: Call) -> Iterator[None]:
         with warnings.catch_warnings():
-            warnings.simplefilter("ignore" if self.mode == "native" else "error", RuntimeWarning)
+            # Only nanproof promises not to warn.
+            ours = self.mode != "native" and call.function in RECORDS
+            warnings.simplefilter("error" if ours else "ignore", RuntimeWarning)
             yield
 
     @staticmethod

@@ -1,0 +1,85 @@
+import numpy as np
+import pytest
+
+import nanproof as nf
+from nanproof.testing import assert_conformant
+
+LOGITS = [[0.0, 1.0, -np.inf], [2.0, -1.0, 0.5]]
+TORCH = {"backends": ["numpy", "torch"], "modes": ["eager"]}
+
+
+def test_a_sound_function_passes_on_each_installed_backend():
+    seen = set()
+
+    def masked_entropy(logits, allowed):
+        seen.add(nf.array_namespace(logits).__name__)
+        return nf.entropy_from_logits(logits, where=allowed)
+
+    assert_conformant(
+        masked_entropy, LOGITS, [True, False, True], modes=["eager", "jit", "function"]
+    )
+    for framework in ("numpy", "torch", "jax", "tensorflow"):
+        pytest.importorskip(framework)
+    assert len(seen) == 4
+
+
+def test_a_nan_gradient_is_placed():
+    pytest.importorskip("torch")
+
+    def leaky(p):
+        xp = nf.array_namespace(p)
+        return xp.where(p > 0, p * xp.log(p), xp.zeros_like(p))
+
+    with pytest.raises(AssertionError, match=r"torch/eager: .* inputs\[0\] is NaN at \[1\]"):
+        assert_conformant(leaky, [0.5, 0.0], **TORCH)
+    assert_conformant(leaky, [0.5, 0.0], gradients=False, **TORCH)
+
+
+def test_gradients_that_differ_between_frameworks_are_reported():
+    pytest.importorskip("torch")
+    pytest.importorskip("jax")
+    with pytest.raises(AssertionError, match=r"jax/eager: the gradient .* differs at \[0\]"):
+        assert_conformant(abs, [0.0, 1.0], backends=["torch", "jax"], modes=["eager"])
+
+
+def test_the_tolerance_can_be_set():
+    pytest.importorskip("torch")
+
+    def drifting(x):
+        return x * (1.0 if isinstance(x, np.ndarray) else 1.0001)
+
+    with pytest.raises(AssertionError, match=r"the value differs: 1.0001, but 1.0 on numpy/eager"):
+        assert_conformant(drifting, 1.0, **TORCH)
+    assert_conformant(drifting, 1.0, rtol=1e-3, **TORCH)
+
+
+def test_an_exception_names_its_backend():
+    pytest.importorskip("torch")
+    with pytest.raises(AssertionError, match="torch/eager: AttributeError"):
+        assert_conformant(lambda x: x.astype("float32"), LOGITS, **TORCH)
+
+
+def test_a_nan_has_to_be_allowed():
+    with pytest.raises(AssertionError, match="the value is NaN"):
+        assert_conformant(nf.xlogx, [-1.0], backends=["numpy"])
+    assert_conformant(nf.xlogx, [-1.0], backends=["numpy"], allow_nan=True)
+
+
+def test_a_result_that_is_no_array_is_named():
+    with pytest.raises(AssertionError, match="the value is a tuple"):
+        assert_conformant(lambda x: (x, x), LOGITS, backends=["numpy"])
+
+
+@pytest.mark.parametrize(
+    ("options", "error", "words"),
+    [
+        ({"backends": ["pytorch"]}, ValueError, "choose from"),
+        ({"backends": "torch"}, TypeError, "sequence of names"),
+        ({"modes": ["dtensor"]}, ValueError, "choose from"),
+        ({"dtype": "int8"}, ValueError, "choose from"),
+        ({"backends": ["numpy"], "modes": ["jit"]}, ValueError, "no installed backend"),
+    ],
+)
+def test_bad_options_are_refused(options, error, words):
+    with pytest.raises(error, match=words):
+        assert_conformant(nf.softmax, LOGITS, **options)

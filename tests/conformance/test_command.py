@@ -1,0 +1,157 @@
+"""The command's options and reports."""
+
+import inspect
+import json
+import subprocess
+import sys
+from html.parser import HTMLParser
+from pathlib import Path
+from xml.etree import ElementTree
+
+import pytest
+
+import nanproof
+from nanproof.__main__ import main
+from nanproof_conformance import _matrix
+from nanproof_conformance._records import RECORDS, TOOLS
+from nanproof_conformance._report import Report
+from nanproof_conformance._reports import html, support
+from nanproof_conformance._selection import Selection
+
+FIXTURE = Path(__file__).with_name("report_format_1.json")
+SMALL = "--backend numpy --mode kernels-off --function sqrt"
+
+
+def test_every_public_function_has_a_record():
+    public = {name for name in nanproof.__all__ if not inspect.isclass(getattr(nanproof, name))}
+    assert public - TOOLS - {"__version__"} == set(RECORDS)
+
+
+@pytest.mark.parametrize("record", RECORDS.values(), ids=RECORDS)
+def test_a_record_tells_the_truth_about_keepdims(record):
+    parameters = inspect.signature(getattr(nanproof, record.name)).parameters
+    assert record.keepdims == ("keepdims" in parameters)
+
+
+@pytest.mark.parametrize(
+    "table", [support.functions(), support.modes()], ids=["functions", "modes"]
+)
+def test_the_docs_hold_the_current_tables(table):
+    page = Path(__file__).parents[2] / "docs" / "conformance.md"
+    assert table in page.read_text(encoding="utf-8"), "paste in `nanproof conformance --list`"
+
+
+def test_the_module_runs_from_any_folder(tmp_path):
+    command = [sys.executable, "-m", "nanproof", "conformance", *SMALL.split()]
+    done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, check=True)
+    assert "| sqrt     | ok    | not run" in done.stdout
+    assert "1/1" in done.stderr
+
+
+@pytest.mark.parametrize(
+    ("options", "words"),
+    [
+        ("--backend pytorch", "choose from numpy, torch"),
+        ("--function softmax,sofmax", "unknown name 'sofmax'"),
+        ("--device gpu", "choose from cpu, cuda"),
+        ("--seed -1", "whole number"),
+        ("--json missing/report.json", "cannot write"),
+        ("--load missing.json", "cannot load"),
+        ("--frobnicate", "unrecognized"),
+        ("--backend numpy --mode jit --function sqrt", "numpy/kernels-off/cpu"),
+        ("--backend numpy --device tpu --function sqrt", "devices not found: tpu"),
+        ("--backend numpy --inputs cases --dtype float64", "no inputs of this kind"),
+    ],
+)
+def test_bad_usage_exits_2_and_says_what_would_work(capsys, options, words):
+    with pytest.raises(SystemExit) as stop:
+        main(["conformance", *options.split()])
+    assert stop.value.code == 2
+    assert words in capsys.readouterr().err
+
+
+def test_a_missing_framework_is_named_and_never_passed(conformance, monkeypatch):
+    monkeypatch.setattr(_matrix, "find_spec", lambda name: name == "numpy" or None)
+    run = conformance("--function sqrt")
+    assert run.status == 0
+    assert "frameworks not found: torch, jax, tensorflow" in run.output
+    assert run.report.targets["torch/eager/cpu"] == "not installed"
+    assert {result.backend for result in run.report.results} == {"numpy", "agreement"}
+
+
+def test_a_seed_decides_the_inputs_whatever_else_is_selected():
+    def inputs(**choices):
+        problems = Selection(inputs=("rows",), **choices).problems()
+        return next(p.samples.arrays["x"].tobytes() for p in problems if p.record.name == "norm")
+
+    assert inputs(function=("norm",)) == inputs(function=("sqrt", "norm"))
+    assert inputs(function=("norm",)) != inputs(function=("norm",), seed=1)
+
+
+def test_a_named_dtype_and_inputs_run_in_a_mode_that_would_skip_them():
+    (compiled,) = (mode for mode in _matrix.FRAMEWORKS["torch"].modes if mode.name == "compile")
+    selection = Selection(function=("norm",), dtype=("float64",), inputs=("axes", "split"))
+    assert {p.family for p in selection.share_of(compiled, selection.problems())} == {"axes"}
+
+
+class Page(HTMLParser):
+    def __init__(self, text):
+        super().__init__()
+        self.tags, self.attributes, self.text = set(), [], ""
+        self.feed(text)
+
+    def handle_starttag(self, tag, attributes):
+        self.tags.add(tag)
+        self.attributes += attributes
+
+    def handle_data(self, data):
+        self.text += data
+
+
+def test_reports_carry_a_failure_with_its_text_escaped(conformance, plant, tmp_path):
+    plant("xlogx", "def faulty(x):\n    raise ValueError('<script>\"&\\x1b')")
+    page, xml = tmp_path / "report.html", tmp_path / "report.xml"
+    run = conformance(f"{SMALL},xlogx --inputs rows --html {page} --junit {xml}")
+
+    saved = json.loads((tmp_path / "report.json").read_text())
+    assert saved["format"] == 1
+    assert saved["versions"]["nanproof"] == nanproof.__version__
+    assert {"numpy", "mpmath", "python"} <= set(saved["versions"])
+
+    suite = ElementTree.parse(xml).find("testsuite")
+    assert (suite.get("tests"), suite.get("failures")) == ("2", "1")
+    assert '<script>"&' in suite.find(".//failure").get("message")
+
+    parsed = Page(page.read_text(encoding="utf-8"))
+    assert '<script>"&' in parsed.text
+    assert run.report.failures[0].repeat in parsed.text
+    assert not parsed.tags & {"script", "link", "img"}
+
+
+def test_a_report_of_the_first_format_still_opens(capsys):
+    assert main(["conformance", "--load", str(FIXTURE)]) == 0
+    assert "| log_softmax" in capsys.readouterr().out
+    page = Page(html.render(Report.from_json(FIXTURE.read_text())))
+    links = {value[1:] for name, value in page.attributes if name == "href"} - {"closed"}
+    assert links == {value for name, value in page.attributes if name == "id"}
+    assert "log_softmax/torch/native/cpu" in links
+    assert "circle" in page.tags
+
+
+@pytest.mark.parametrize("text", ['{"format": 99}', "[]", "{", '{"format": 1}'])
+def test_any_other_file_is_refused(text):
+    with pytest.raises(ValueError, match=r"format 99|not a conformance report"):
+        Report.from_json(text)
+
+
+def test_native_tells_a_wrong_result_from_a_convention(conformance):
+    pytest.importorskip("torch")
+    options = "--backend torch --mode kernels-off --function log_softmax,norm --inputs cases"
+    run = conformance(f"--native {options}")
+    grades = {(result.function, result.problem): result.status for result in run.report.natives}
+    assert grades["log_softmax", "ordinary"] == "same"
+    assert grades["log_softmax", "empty row"] == "differs"
+    assert grades["log_softmax", "confident top class"] == "inexact"
+    assert grades["log_softmax", "NaN under the mask"] == "not run"
+    assert grades["norm", "squares would underflow"] == "wrong"
+    assert run.status == 0

@@ -1,0 +1,74 @@
+"""The library passes the suite. `--full` takes too long for here, so these are slices of it."""
+
+import pytest
+
+from nanproof_conformance import _cases
+from nanproof_conformance._matrix import FRAMEWORKS
+
+
+def passes(conformance, backend, mode, options):
+    if not FRAMEWORKS[backend].is_installed:
+        pytest.skip(f"{backend} is not installed")
+    run = conformance(f"--backend {backend} --mode {mode} {options}")
+    assert run.status == 0, run.output
+    return run.report
+
+
+@pytest.mark.parametrize(
+    ("backend", "mode"),
+    [
+        ("numpy", "eager"),
+        ("numpy", "kernels-off"),
+        ("torch", "eager"),
+        ("torch", "kernels-off"),
+        ("torch", "compile"),
+        ("jax", "eager"),
+        ("jax", "jit"),
+        ("tensorflow", "eager"),
+        ("tensorflow", "kernels-off"),
+        ("tensorflow", "function"),
+        ("tensorflow", "xla"),
+        ("array-api-strict", "eager"),
+    ],
+)
+def test_every_worked_case_holds(conformance, backend, mode):
+    report = passes(conformance, backend, mode, "--inputs cases")
+    checked = {"value"} if backend in ("numpy", "array-api-strict") else {"value", "reverse"}
+    held = [(r.function, r.problem) for r in report.results if set(r.errors) == checked]
+    assert sorted(held) == sorted((case["call"], case["name"]) for case in _cases.load())
+
+
+def test_every_function_holds_on_special_and_random_rows(conformance):
+    report = passes(conformance, "torch", "eager,kernels-off", "--inputs rows,options")
+    assert {result.status for result in report.results} == {"passed"}
+
+
+def test_subnormal_and_equal_inputs_hold_under_xla(conformance):
+    options = "--full --dtype float32 --inputs rows --function divide_no_nan,xlogx,sqrt,angle"
+    report = passes(conformance, "jax", "jit", options)
+    assert all(len(result.errors) == 4 for result in report.results)
+
+
+@pytest.mark.parametrize(
+    ("backend", "mode"),
+    [("torch", "export,vmap"), ("jax", "vmap"), ("tensorflow", "session")],
+)
+def test_the_other_modes_run(conformance, backend, mode):
+    report = passes(conformance, backend, mode, "--inputs rows --function log1mexp,cross_entropy")
+    assert {result.status for result in report.results} == {"passed"}
+
+
+@pytest.mark.parametrize(
+    ("backend", "mode"),
+    [
+        ("torch", "dtensor"),
+        ("jax", "sharded"),
+        ("jax", "explicit-mesh"),
+        ("tensorflow", "distribute"),
+        ("dask", "lazy"),
+    ],
+)
+def test_split_arrays_match_and_are_never_gathered(conformance, backend, mode):
+    report = passes(conformance, backend, mode, "--inputs split --function softmax,cross_entropy")
+    held = {r.problem.rpartition(": ")[2] for r in report.results if r.status == "passed"}
+    assert held == ({"by batch"} if mode == "distribute" else {"by batch", "by class"})
