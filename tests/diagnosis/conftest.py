@@ -1,5 +1,6 @@
 """The same small set of operations on each framework, and a check of the blamed line."""
 
+import gc
 import inspect
 from types import SimpleNamespace
 
@@ -34,6 +35,14 @@ def operations_of(name):
     names = "log exp sqrt sum max where concat transpose matmul float16 bfloat16"
     common = {key: getattr(shared, key, None) for key in names.split()}
     return SimpleNamespace(name=name, array=make, **common | own)
+
+
+@pytest.fixture(autouse=True)
+def _small_heap():
+    """Hide older objects from the search for TensorFlow variables, which walks the heap."""
+    gc.freeze()
+    yield
+    gc.unfreeze()
 
 
 @pytest.fixture(params=["torch", "jax", "tensorflow"])
