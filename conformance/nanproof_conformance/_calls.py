@@ -2,9 +2,12 @@
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, Literal, TypeAlias
 
 from ._dtypes import Array
+
+#: The modes of `nanproof.checks` that the suite uses.
+Checks: TypeAlias = Literal["eager", "off"]
 
 #: The result itself; the gradient of `sum(cotangent * result)`; the derivative of the result
 #: along the tangents; and the derivative of that gradient along the tangents.
@@ -30,7 +33,7 @@ class Call:
     cotangent: Array
     #: One for each array to differentiate by.
     tangents: Mapping[str, Array]
-    checks: str = "eager"
+    checks: Checks = "eager"
     #: The axis to split the arrays on, for the modes that use several devices.
     split: int | None = None
 

@@ -61,6 +61,8 @@ class Device:
     kind: str
     #: Variables for its workers, over those of the caller and under those of the mode.
     environment: Mapping[str, str] = field(default_factory=dict)
+    #: The backend that can emulate it with CPU arrays. It then runs eagerly, and only by name.
+    emulated_by: str = ""
 
 
 def _eager(
@@ -136,8 +138,23 @@ class Target:
     def name(self) -> str:
         return f"{self.framework.name}/{self.mode.name}/{self.device}"
 
+    @property
+    def _kind(self) -> Device:
+        return DEVICES[self.device.partition(":")[0]]
+
+    @property
+    def place(self) -> str:
+        """The device that the arrays are put on."""
+        return "cpu" if self._kind.emulated_by else self.device
+
+    @property
+    def exists(self) -> bool:
+        if self._kind.emulated_by:
+            return self.mode.name == "eager"
+        return self.device == "cpu" or not self.mode.splits
+
     def environment(self) -> dict[str, str]:
         # Kernels are on unless a mode turns them off, whatever the caller's shell says.
         kernels = "triton" if os.environ.get(_KERNELS) == "triton" else "on"
-        device = DEVICES[self.device.partition(":")[0]]
+        device = self._kind
         return {**_SHARED_CARD, _KERNELS: kernels, **device.environment, **self.mode.environment}

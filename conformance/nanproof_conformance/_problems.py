@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from ._calls import QUANTITIES, Call, is_result
+from ._calls import QUANTITIES, Call, Checks, is_result
 from ._dtypes import Array, FloatType
 from ._inputs import Batch
 from ._layouts import Layout
@@ -76,7 +76,7 @@ class Problem:
     name: str
     samples: Samples
     layout: Layout
-    checks: str = "eager"
+    checks: Checks = "eager"
     split: int | None = None
     #: Answers that come with the problem, in place of the oracle's.
     given: dict[str, list[Exact]] | None = None

@@ -45,7 +45,7 @@ class Worker:
         command = [sys.executable, "-P", "-m", f"{__package__}._worker"]
         environment["PYTHONPATH"] = os.pathsep.join(_import_path())
         return subprocess.Popen(
-            [*command, target.framework.name, target.mode.name, target.device],
+            [*command, target.framework.name, target.mode.name, target.place],
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             stderr=self._log,

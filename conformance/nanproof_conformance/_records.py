@@ -6,6 +6,7 @@ from functools import partial
 from typing import Any, Literal
 
 from . import _inputs as inputs
+from ._calls import Checks
 from ._dtypes import FloatType
 from ._inputs import Batch, Domain, Extra, Source
 from ._oracle import distributions, elementwise, losses, sampling, vectors
@@ -31,7 +32,7 @@ class Variant:
     #: Whether to run it on other axes and on long rows too, as the first variant always is.
     reshaped: bool = False
     #: The mode of `nanproof.checks` to call it under.
-    checks: str = "eager"
+    checks: Checks = "eager"
 
 
 @dataclass(frozen=True)

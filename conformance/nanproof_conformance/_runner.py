@@ -68,16 +68,8 @@ class _Run:
         problems = self.selection.problems()
         with ThreadPoolExecutor(jobs) as pool:
             try:
-                found = dict(
-                    zip(FRAMEWORKS, pool.map(self._devices, FRAMEWORKS.values()), strict=True)
-                )
-                plan = {}
-                for framework in FRAMEWORKS.values():
-                    for target, excuse in self._targets(framework, found[framework.name]):
-                        own = [] if excuse else self.selection.share_of(target.mode, problems)
-                        report.targets[target.name] = excuse or ("" if own else "no such inputs")
-                        if own:
-                            plan[target.name] = target, own
+                found = list(pool.map(self._devices, FRAMEWORKS.values()))
+                plan = self._plan(found, problems, report.targets)
                 self.total = sum(len(own) for _, own in plan.values())
                 # The slowest goes first, so that it does not end up running alone.
                 order = sorted(plan, key=lambda name: plan[name][0].mode.name != "compile")
@@ -86,39 +78,52 @@ class _Run:
             finally:
                 self.stopping.set()
         report.results += self._agreement(problems)
-        report.not_run = list(self._omissions({d for each in found.values() for d in each}))
+        report.not_run = list(self._omissions({d for each in found for d in each}))
         report.seconds = round(time.monotonic() - started, 1)
         return report
+
+    def _plan(
+        self, devices: list[list[str]], problems: list[Problem], excuses: dict[str, str]
+    ) -> dict[str, tuple[Target, list[Problem]]]:
+        """Give each target its problems, or else note in `excuses` why it has none."""
+        plan = {}
+        for framework, found in zip(FRAMEWORKS.values(), devices, strict=True):
+            for target, excuse in self._targets(framework, found):
+                own = [] if excuse else self.selection.share_of(target.mode, problems)
+                excuses[target.name] = excuse or ("" if own else "no such inputs")
+                if own:
+                    plan[target.name] = target, own
+        return plan
 
     def _devices(self, framework: Framework) -> list[str]:
         if not (framework.is_installed and self.selection.modes(framework)):
             return []
-        if not framework.has_accelerators or self.selection.device == ("cpu",):
-            return ["cpu"]
+        named = [DEVICES[name.partition(":")[0]] for name in self.selection.device]
+        emulated = [device.kind for device in named if device.emulated_by == framework.name]
+        on_cpu = named and all(device.kind == "cpu" or device.emulated_by for device in named)
+        if on_cpu or not framework.has_accelerators:
+            return ["cpu", *emulated]
         try:
             with closing(Worker(Target(framework, framework.modes[0]))) as worker:
-                return worker.devices
+                return [*worker.devices, *emulated]
         except CrashError:
-            return ["cpu"]  # where the crash happens again, and is reported
+            return ["cpu", *emulated]  # where the crash happens again, and is reported
 
     def _targets(self, framework: Framework, devices: list[str]) -> Iterator[tuple[Target, str]]:
         """Yield each of a framework's targets, with the reason not to run it, if any."""
         chosen = self.selection.modes(framework)
         for device in devices or ["cpu"]:
             for mode in (*framework.modes, *([NATIVE] if NATIVE in chosen else [])):
-                if mode.splits and device != "cpu":
-                    continue
                 selected = mode in chosen and self.selection.wants_device(device)
                 excuse = "" if selected else "not selected"
-                yield (
-                    Target(framework, mode, device),
-                    (excuse if framework.is_installed else "not installed"),
-                )
+                if (target := Target(framework, mode, device)).exists:
+                    yield target, excuse if framework.is_installed else "not installed"
 
     def _omissions(self, devices: set[str]) -> Iterator[str]:
         selection, kinds = self.selection, {device.partition(":")[0] for device in devices}
         absent = [kind for kind in DEVICES if kind not in kinds]
-        asked = {name.partition(":")[0] for name in selection.device} or set(DEVICES)
+        real = {kind for kind, device in DEVICES.items() if not device.emulated_by}
+        asked = {name.partition(":")[0] for name in selection.device} or real
         left_out = {
             "frameworks not found": [name for name, f in FRAMEWORKS.items() if not f.is_installed],
             "devices not found": [kind for kind in absent if kind in asked],

@@ -46,7 +46,8 @@ def assert_conformant(
         those of the first four that are installed.
     modes : sequence of str, optional
         Of "eager", "compile", "export", "vmap", "jit", "function", "xla", "session" and "lazy".
-        By default, all that each backend has. "compile" takes some seconds.
+        By default, all that each backend has. "compile" takes some seconds, and clears the
+        caches of `torch.compile` in this process.
     dtype : {"float32", "float64", "float16", "bfloat16"}
         The dtype of the float inputs.
     gradients : bool

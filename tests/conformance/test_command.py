@@ -16,7 +16,7 @@ from nanproof_conformance import _matrix
 from nanproof_conformance._records import RECORDS, TOOLS
 from nanproof_conformance._report import Report
 from nanproof_conformance._reports import html, support
-from nanproof_conformance._selection import Selection
+from nanproof_conformance._selection import CHOICES, Selection
 
 FIXTURE = Path(__file__).with_name("report_format_1.json")
 SMALL = "--backend numpy --mode kernels-off --function sqrt"
@@ -77,6 +77,18 @@ def test_a_missing_framework_is_named_and_never_passed(conformance, monkeypatch)
     assert "frameworks not found: torch, jax, tensorflow" in run.output
     assert run.report.targets["torch/eager/cpu"] == "not installed"
     assert {result.backend for result in run.report.results} == {"numpy", "agreement"}
+
+
+def test_a_device_brings_its_own_environment(conformance, plant, monkeypatch):
+    emulator = _matrix.Device("emulator", {"EMULATED": "1"}, emulated_by="numpy")
+    monkeypatch.setitem(_matrix.DEVICES, "emulator", emulator)
+    monkeypatch.setitem(CHOICES, "device", [*CHOICES["device"], "emulator"])
+    plant("sqrt", "faulty = lambda x: x if 'EMULATED' in os.environ else real(x)")
+    run = conformance("--backend numpy --function sqrt --device emulator")
+    assert {result.target for result in run.report.failures} == {
+        "numpy/eager/emulator",
+        "agreement",
+    }
 
 
 def test_a_seed_decides_the_inputs_whatever_else_is_selected():

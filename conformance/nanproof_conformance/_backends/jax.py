@@ -158,11 +158,15 @@ class Jax(Backend):
         if find_spec("optax") is None:
             return own
         losses = import_module("optax").losses
+
+        def cosine_similarity(a: Any, b: Any, axis: int = -1) -> Any:
+            return losses.cosine_similarity(a, b, axis=axis)
+
         from_optax: dict[str, Function] = {
             "sigmoid_cross_entropy": lambda logits, target, reduction: (
                 losses.sigmoid_binary_cross_entropy(logits, target)
             ),
-            "cosine_similarity": lambda a, b, axis=-1: losses.cosine_similarity(a, b, axis=axis),
+            "cosine_similarity": cosine_similarity,
             "cross_entropy": by_target_kind(
                 losses.softmax_cross_entropy_with_integer_labels,
                 losses.safe_softmax_cross_entropy,
