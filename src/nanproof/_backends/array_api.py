@@ -3,6 +3,7 @@
 from typing import Any
 
 import array_api_compat
+import numpy as np
 
 from nanproof._backends.base import Backend
 from nanproof._host import refuse
@@ -32,12 +33,34 @@ class ArrayApiBackend(Backend):
         wide = self.xp.sum(array, axis=-1, keepdims=True, dtype=self.xp.float64)
         return self.cast(wide, "float32")
 
+
+class DaskBackend(ArrayApiBackend):
+    """Dask, which stays lazy, and keeps to the chunks of its input."""
+
+    def one_at(self, index: Array, like: Array) -> Array:
+        return self.xp.equal(self.xp.arange(like.shape[-1], chunks=like.chunks[-1:]), index)
+
+    def take(self, array: Array, indices: Array) -> Array:
+        from dask.array import blockwise
+
+        batch = tuple(range(array.ndim - 1))
+        pairs = (array, (*batch, -1), indices, (*batch, -2))
+        return blockwise(
+            np.take_along_axis,
+            (*batch, -2),
+            *pairs,
+            axis=-1,
+            concatenate=True,
+            dtype=array.dtype,
+        )
+
     def truth(self, flag: Array) -> bool | None:
-        return None if array_api_compat.is_dask_array(flag) else bool(flag)
+        return None
 
 
 def array_api_backend(value: object) -> Backend | None:
     """The backend of `value`, or None if it is no array."""
     if not array_api_compat.is_array_api_obj(value):
         return None
-    return ArrayApiBackend(array_api_compat.array_namespace(value))
+    kind = DaskBackend if array_api_compat.is_dask_array(value) else ArrayApiBackend
+    return kind(array_api_compat.array_namespace(value))

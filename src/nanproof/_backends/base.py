@@ -32,6 +32,10 @@ class Backend:
         """One of the framework's own arrays, ready for `xp`; raises if it is sparse or ragged."""
         return array
 
+    def plain_float(self, value: ArrayLike) -> str | None:
+        """The dtype of a dense float array of rank 1 or more. None is right for any value."""
+        return None
+
     def from_host(self, name: str, value: ArrayLike, dtype: str | None, like: Array) -> Array:
         """Numbers, lists or a NumPy array on the device of `like`.
 
@@ -152,6 +156,10 @@ class Backend:
     def one_at(self, index: Array, like: Array) -> Array:
         """True at `index` in each row of `like`."""
         return self.xp.equal(self.arange(self.length(like), like), index)
+
+    def take(self, array: Array, indices: Array) -> Array:
+        """Each row's entries at its `indices`, which are in range."""
+        return self.xp.take_along_axis(array, indices, axis=-1)
 
     def pick(self, array: Array, index: Array) -> Array:
         """Each row's entry at `index`, which is in range unless the rows are empty."""

@@ -10,8 +10,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from nanproof._backends import jax_kernels
 from nanproof._backends.base import Backend
-from nanproof._typing import Array
+from nanproof._dtypes import FLOATS
+from nanproof._typing import Array, ArrayLike
 
 if TYPE_CHECKING:
     from nanproof._task import Task
@@ -21,6 +23,10 @@ class JaxBackend(Backend):
     name = "jax"
     xp = jnp
 
+    def plain_float(self, value: ArrayLike) -> str | None:
+        dtype = self.dtype_of(value)
+        return dtype if dtype in FLOATS and value.ndim else None
+
     def from_numpy(self, array: Any, like: Array) -> Array:
         if array.dtype.kind in "iu" and array.dtype.itemsize == 8 and not jax.config.jax_enable_x64:
             # JAX would wrap these, and a wrapped label might pass for a good one.
@@ -29,7 +35,8 @@ class JaxBackend(Backend):
         return jnp.asarray(array)
 
     def run(self, task: Task, arrays: Sequence[Array | None]) -> Array:
-        return _jitted(task, *arrays)
+        run = _with_kernels if jax_kernels.may_serve(task, arrays[0]) else _jitted
+        return run(task, *arrays)
 
     def dtype_of(self, array: Array) -> str:
         return _dtype_name(array.dtype)
@@ -86,3 +93,8 @@ _dtype_name = cache(str)
 @partial(jax.jit, static_argnums=0)
 def _jitted(task: Task, *arrays: Array | None) -> Array:
     return task.evaluate(JAX, *arrays)
+
+
+@partial(jax.jit, static_argnums=0)
+def _with_kernels(task: Task, *arrays: Array | None) -> Array:
+    return jax_kernels.trace(JAX, task, arrays)

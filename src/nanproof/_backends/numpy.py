@@ -11,13 +11,14 @@ import numpy as np
 from nanproof import _kernels
 from nanproof._backends import numpy_kernels
 from nanproof._backends.base import Backend
-from nanproof._typing import Array
+from nanproof._typing import Array, ArrayLike
 
 if TYPE_CHECKING:
     from nanproof._task import Task
 
 # `dtype.name` takes microseconds.
-_COMMON_DTYPES = {np.dtype(name): name for name in ("float32", "float64", "bool", "int64")}
+_COMMON_FLOATS = {np.dtype(name): name for name in ("float32", "float64")}
+_COMMON_DTYPES = _COMMON_FLOATS | {np.dtype(name): name for name in ("bool", "int64")}
 
 
 class NumpyBackend(Backend):
@@ -26,6 +27,9 @@ class NumpyBackend(Backend):
 
     def dense(self, name: str, array: Array) -> Array:
         return array if array.dtype.isnative else array.astype(array.dtype.newbyteorder())
+
+    def plain_float(self, value: ArrayLike) -> str | None:
+        return _COMMON_FLOATS.get(value.dtype) if type(value) is np.ndarray and value.ndim else None
 
     def from_numpy(self, array: Any, like: Array) -> Array:
         return array

@@ -70,7 +70,7 @@ def _plan(task: Task, key: tuple[Any, ...], wanted: tuple[int, ...] | None) -> _
     if any(part is not None and not part[0].isnative for part in key):
         return None
     layouts = [None if part is None else _kernels.Layout(part[0].name, *part[1:]) for part in key]
-    return _kernels.cpu_plan(task, tuple(layouts), wanted)
+    return _kernels.make_plan(_kernels.cpu_kernels(), task, tuple(layouts), wanted)
 
 
 def empty(shape: tuple[int, ...], dtype: str, always_align: bool) -> Array:

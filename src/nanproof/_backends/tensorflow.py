@@ -9,10 +9,11 @@ from typing import TYPE_CHECKING, Any
 import tensorflow as tf
 
 from nanproof import _kernels
-from nanproof._backends import tensorflow_kernels, tensorflow_namespace
+from nanproof._backends import tensorflow_graphs, tensorflow_kernels, tensorflow_namespace
 from nanproof._backends.base import Backend
+from nanproof._dtypes import FLOATS
 from nanproof._host import refuse
-from nanproof._typing import Array, Shape
+from nanproof._typing import Array, ArrayLike, Shape
 
 if TYPE_CHECKING:
     from nanproof._task import Task
@@ -31,11 +32,18 @@ class TensorFlowBackend(Backend):
             refuse(name, "a sparse tensor")
         return tf.convert_to_tensor(array)
 
+    def plain_float(self, value: ArrayLike) -> str | None:
+        plain = isinstance(value, tf.Tensor) and value.dtype.name in FLOATS and value.shape.rank
+        return self.dtype_of(value) if plain else None
+
     def from_numpy(self, array: Any, like: Array) -> Array:
         return tf.constant(array)
 
     def run(self, task: Task, arrays: Sequence[Array | None]) -> Array:
-        result = tensorflow_kernels.run(self, task, arrays) if task.name in _kernels.TASKS else None
+        result = None
+        if task.name in _kernels.TASKS:
+            route = tensorflow_kernels if tf.executing_eagerly() else tensorflow_graphs
+            result = route.run(self, task, arrays)
         return task.evaluate(self, *arrays) if result is None else result
 
     def dtype_of(self, array: Array) -> str:

@@ -47,7 +47,12 @@ def are_plain(tensors: list[Array]) -> bool:
     for tensor in tensors:
         if tf.is_symbolic_tensor(tensor) or not _is_local_cpu(tensor.backing_device):
             return False
-    return not (record.could_possibly_record() and forwardprop_util.pack_tangents(tensors)[1])
+    return not has_tangents(tensors)
+
+
+def has_tangents(tensors: list[Array]) -> bool:
+    """Forward mode can ignore a custom gradient, and differentiate what is inside."""
+    return bool(record.could_possibly_record() and forwardprop_util.pack_tangents(tensors)[1])
 
 
 def _is_local_cpu(device: str) -> bool:
@@ -85,6 +90,16 @@ def _gradients(
         found = numpy_kernels.run(task, _views([*tensors, incoming]), wanted, _thread_limit(), True)
         if found is not None:
             return [_adopt(gradient) for gradient in found]
+    return formula_gradients(b, task, tensors, wanted, incoming)
+
+
+def formula_gradients(
+    b: Backend,
+    task: Task,
+    tensors: Sequence[Array | None],
+    wanted: tuple[int, ...],
+    incoming: Array,
+) -> list[Array]:
     # An identity each keeps a tensor that was passed twice from being counted twice.
     own = [t if t is None else tf.identity(t) for t in tensors]
     with tf.GradientTape() as tape:

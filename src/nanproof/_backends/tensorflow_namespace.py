@@ -148,11 +148,12 @@ any = _reduction(lambda x, *options: tf.reduce_any(tf.cast(x, bool), *options))
 all = _reduction(lambda x, *options: tf.reduce_all(tf.cast(x, bool), *options))
 
 
-def _search(operation: Callable[..., Array]) -> Callable[..., Array]:
+def _search(operation: Callable[..., Array], extreme: Callable[..., Array]) -> Callable[..., Array]:
     def search(x: Array, /, *, axis: int | None = None, keepdims: builtins.bool = False) -> Array:
         if x.dtype.is_floating:
             # TensorFlow starts from the finite extreme, and so never finds an entry equal to it.
-            x = (tf.cast(x, float32) if x.dtype.size == 2 else x) * 0.5
+            # Halving everywhere would flush the smallest numbers.
+            x = where(abs(extreme(x, axis=axis, keepdims=True)) > 1, x * 0.5, x)
         if axis is None:
             index = operation(tf.reshape(x, [-1]))
             return tf.reshape(index, tf.ones_like(tf.shape(x))) if keepdims else index
@@ -162,7 +163,7 @@ def _search(operation: Callable[..., Array]) -> Callable[..., Array]:
     return search
 
 
-argmax, argmin = _search(tf.argmax), _search(tf.argmin)
+argmax, argmin = _search(tf.argmax, max), _search(tf.argmin, min)
 
 
 def cumulative_sum(x: Array, /, *, axis: int | None = None) -> Array:

@@ -11,8 +11,9 @@ import numpy as np
 import torch
 
 from nanproof import _kernels
-from nanproof._backends import torch_kernels
+from nanproof._backends import torch_attention, torch_kernels
 from nanproof._backends.base import Backend
+from nanproof._dtypes import FLOATS
 from nanproof._host import refuse
 from nanproof._typing import Array, ArrayLike
 
@@ -20,6 +21,7 @@ if TYPE_CHECKING:
     from nanproof._task import Task
 
 _NAMES = {d: str(d).rpartition(".")[2] for d in vars(torch).values() if isinstance(d, torch.dtype)}
+_FLOATS = {dtype: name for dtype, name in _NAMES.items() if name in FLOATS}
 
 
 def _is_distributed(tensor: Array) -> bool:
@@ -34,6 +36,13 @@ def _beside(tensor: Array, like: Array) -> Array:
     return type(like).from_local(tensor, like.device_mesh, run_check=False)
 
 
+def _summed_over_ranks(tensor: Array) -> Array:
+    whole = sys.modules["torch.distributed.tensor"].Replicate()
+    return tensor.redistribute(
+        placements=[whole if p.is_partial() else p for p in tensor.placements]
+    )
+
+
 class TorchBackend(Backend):
     name = "torch"
     xp = array_api_compat.torch
@@ -45,6 +54,10 @@ class TorchBackend(Backend):
         if array.layout != torch.strided:
             refuse(name, "a sparse tensor")
         return array
+
+    def plain_float(self, value: ArrayLike) -> str | None:
+        dense = value.layout is torch.strided and not value.is_nested
+        return _FLOATS.get(value.dtype) if dense and value.ndim else None
 
     def from_host(self, name: str, value: ArrayLike, dtype: str | None, like: Array) -> Array:
         if dtype not in (None, "mask") and type(value) in (float, int):
@@ -67,12 +80,15 @@ class TorchBackend(Backend):
 
     def run(self, task: Task, arrays: Sequence[Array | None]) -> Array:
         result = None
-        if (
-            task.name in _kernels.TASKS
-            and not torch.compiler.is_compiling()
-            and torch_kernels.unobserved()
-        ):
+        if torch.compiler.is_compiling():
+            if torch.compiler.is_dynamo_compiling():
+                from nanproof._backends import torch_compiled
+
+                result = torch_compiled.run(task, arrays)
+        elif task.name in _kernels.TASKS and torch_kernels.unobserved():
             result = torch_kernels.run(self, task, arrays)
+        elif task.name == "attend" and torch_kernels.unobserved():
+            result = torch_attention.run(self, task, arrays)
         return task.evaluate(self, *arrays) if result is None else result
 
     def dtype_of(self, array: Array) -> str:
@@ -111,6 +127,15 @@ class TorchBackend(Backend):
             return a @ b
         with torch.autocast(a.device.type, enabled=False):
             return a @ b
+
+    def sum(self, array: Array) -> Array:
+        total = super().sum(array)
+        if not _is_distributed(total):
+            return total
+        # Left partial, the gradient would be expanded to whole rows on every rank, then reduced.
+        if total.requires_grad and not torch.compiler.is_compiling():
+            total.register_hook(_summed_over_ranks)
+        return _summed_over_ranks(total)
 
     def pick(self, array: Array, index: Array) -> Array:
         if _is_distributed(array) or array.shape[-1] == 0:

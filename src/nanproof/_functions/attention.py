@@ -104,7 +104,7 @@ def _diagonal(causal: object, shape: Shape | None) -> str | None:
             f"`causal` is True, but there are {shape[-2]} queries and {shape[-1]} keys. Pass "
             'causal="lower_right" if earlier keys are cached, or causal="upper_left".'
         )
-    return "lower_right"
+    return "upper_left"
 
 
 def _visible(
@@ -153,7 +153,24 @@ def _attention(
     q = xp.where(sharp, xp.where(infinite, b.sign(b.constant(q)), zero_unless_nan(b, q)), q)
     if scale is None:
         scale = 1.0 / xp.sqrt(b.sum(xp.ones_like(q)))
-    scores = b.matmul(q * scale, xp.matrix_transpose(k))
+    only_causal = mask is None and bias is None and diagonal == "upper_left"
+    task = Task(_attend, b.dtype_of(q), options=(only_causal, return_weights))
+    return b.run(task, [q * scale, k, v, sharp, visible, bias])
+
+
+def _attend(
+    b: Backend,
+    q: Array,
+    k: Array,
+    v: Array,
+    sharp: Array,
+    visible: Array | None,
+    bias: Array | None,
+    only_causal: bool,  # lets a fused route skip the hidden half
+    return_weights: bool,
+) -> Array:
+    xp = b.xp
+    scores = b.matmul(q, xp.matrix_transpose(k))
     if bias is not None:
         scores = scores + xp.where(sharp & xp.isfinite(bias), 0.0, bias)
     if visible is not None:

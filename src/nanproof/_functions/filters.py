@@ -78,7 +78,7 @@ def survivors(
     position = b.arange(b.length(logits), logits)
     kept = position >= 0 if top_k is None else position < top_k
     if tail is not None:
-        ranked = xp.where(kept, xp.take_along_axis(weights, order, axis=-1), 0.0)
+        ranked = xp.where(kept, b.take(weights, order), 0.0)
         total = b.sum(ranked)
         kept = kept & (_sums_to_end(b, ranked, total) > tail * total)
     count = xp.sum(b.cast(kept, b.index_dtype()), axis=-1, keepdims=True)

@@ -10,6 +10,7 @@ from nanproof._functions.distribution import Categorical, Totals
 from nanproof._functions.guards import (
     division_headroom,
     growth,
+    hold,
     hold_infinite,
     log_ratio,
     with_value,
@@ -187,6 +188,7 @@ def _kl_divergence_from_logits(
     offset = xp.where(near, xp.log1p(xp.where(near, excess, 0.0)), xp.log(ratio))
     plain = xp.where(both, q_rows.log_probs(), 0.0) - xp.where(both, p_rows.log_probs(), 0.0)
     d = with_value(b, xp.where(both, gap - offset, 0.0), plain)
+    d = hold(b, xp.equal(p, 0.0), d)  # its tangent may have overflowed
 
     small = both & (xp.abs(d) <= 1)
     terms = xp.where(small, p * exp_remainder(xp.where(small, d, 0.0), dtype), q - p * (1.0 + d))
@@ -206,7 +208,7 @@ def _abs_entropy(b: Backend, w: Array) -> Array:
 
 
 def _positive_entropy(b: Backend, w: Array) -> Array:
-    return _entropy(b, w, ~(w <= 0))
+    return _entropy(b, w, (w > 0) | b.xp.isnan(w))
 
 
 def _normalized_entropy(b: Backend, w: Array) -> Array:

@@ -193,7 +193,7 @@ def _descend(b: Backend, weights: Array, key: Array, row: Array, draw: Array) ->
     node = xp.zeros_like(xp.reshape(like, (rows, count, 1)))
     for depth in range(len(levels) - 1, -1, -1):
         index = xp.reshape(node * FAN_OUT + child, (rows, count * FAN_OUT))
-        shares = xp.take_along_axis(levels[depth], index, axis=-1)
+        shares = b.take(levels[depth], index)
         shares = xp.reshape(shares, (rows, count, FAN_OUT))
         word = words[depth % 2][..., depth // 2 : depth // 2 + 1]
         goal = (top_bits(b, word, dtype) + 0.5) * 2.0**-23 * b.sum(shares)
@@ -233,8 +233,8 @@ def _race(b: Backend, scores: Array, noise: Array, live: Array, draw: Array) -> 
     total = scores + noise
     # A large score rounds its noise away, so what was lost breaks the ties.
     order = xp.argsort(noise - (total - scores), axis=-1, descending=True, stable=True)
-    ranked = xp.take_along_axis(xp.where(live, total, -math.inf), order, axis=-1)
+    ranked = b.take(xp.where(live, total, -math.inf), order)
     winners = xp.argsort(ranked, axis=-1, descending=True, stable=True)
     alive = xp.sum(b.cast(live, b.index_dtype()), axis=-1, keepdims=True)
-    winners = xp.take_along_axis(winners, xp.where(draw < alive, draw, 0), axis=-1)
-    return xp.where(draw < alive, xp.take_along_axis(order, winners, axis=-1), EXHAUSTED)
+    winners = b.take(winners, xp.where(draw < alive, draw, 0))
+    return xp.where(draw < alive, b.take(order, winners), EXHAUSTED)

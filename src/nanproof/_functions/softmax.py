@@ -4,9 +4,11 @@ from collections.abc import Callable
 
 from nanproof._arguments import Call, check_axes, check_flag
 from nanproof._backends.base import Backend
-from nanproof._dispatch import public
+from nanproof._backends.numpy import NUMPY
+from nanproof._dispatch import backend_of, public
+from nanproof._dtypes import working
 from nanproof._functions.distribution import Categorical
-from nanproof._task import map_rows
+from nanproof._task import Task, map_rows
 from nanproof._typing import Array, ArrayLike, Axis
 
 
@@ -76,6 +78,20 @@ def over_logits(
     widen: bool = False,
 ) -> Array:
     """Check the arguments of a function of one array of logits, and run its formula."""
+    # The commonest call needs few checks, and on small arrays they are most of its cost.
+    if (
+        where is None
+        and type(temperature) is float
+        and temperature == 1
+        and type(axis) is int
+        and axis == -1
+    ):
+        b = backend_of(x) or NUMPY
+        dtype = b.plain_float(x)
+        if dtype is not None:
+            task = Task(formula, working(dtype) if widen else dtype, -1, keepdims is False)
+            return b.finish(b.run(task, (x, None, None)))
+
     call = Call({name: x}, where=where, temperature=temperature)
     logits = call.floats(name)
     shape = call.backend.shape(logits)

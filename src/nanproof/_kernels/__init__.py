@@ -15,26 +15,26 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 if TYPE_CHECKING:
     from nanproof._task import Task
 
-# The tasks that `programs` has a function for.
-PROGRAMS = frozenset(
-    {
-        "softmax",
-        "log_softmax",
-        "logsumexp",
-        "entropy_from_logits",
-        "kl_divergence_from_logits",
-        "cross_entropy",
-        "target_mass",
-        "entropy",
-        "kl_divergence",
-        "x_log_x",
-        "replace_nan",
-        "nan_to_num",
-    }
-)
+# The tasks that `programs` has a function for, and how many leading operands get a gradient.
+PROGRAMS = {
+    "softmax": 1,
+    "log_softmax": 1,
+    "logsumexp": 1,
+    "entropy_from_logits": 1,
+    "kl_divergence_from_logits": 2,
+    "cross_entropy": 1,
+    "target_mass": 0,
+    "entropy": 1,
+    "kl_divergence": 2,
+    "x_log_x": 1,
+    "replace_nan": 1,
+    "nan_to_num": 1,
+}
+# Those with an axis that give a value for each entry, not one for each row.
+ENTRY_VALUED = ("softmax", "log_softmax")
 # The tasks that `cpu.sampler` serves.
 SAMPLERS = frozenset({"sample", "filter_logits"})
-TASKS = PROGRAMS | SAMPLERS
+TASKS = SAMPLERS | set(PROGRAMS)
 
 ITEM_SIZES = {
     "bool": 1,
@@ -110,16 +110,18 @@ class Plan(NamedTuple):
     """A kernel for arrays of certain layouts."""
 
     results: tuple[Layout, ...]  # for the caller to allocate
-    launch: Callable[..., None]  # takes the addresses of the inputs, then the results
+    launch: Callable[..., None]  # takes the inputs, then the results
 
 
-def cpu_plan(
-    task: Task, layouts: tuple[Layout | None, ...], wanted: tuple[int, ...] | None = None
+def make_plan(
+    kernels: Any,
+    task: Task,
+    layouts: tuple[Layout | None, ...],
+    wanted: tuple[int, ...] | None = None,
 ) -> Plan | None:
-    """The plan for `request.make_request` on the CPU; None if the formula has to run."""
+    """The plan for `make_request`, from a package of kernels; None if the formula has to run."""
     from nanproof._kernels.request import make_request
 
-    kernels = cpu_kernels()
     request = None if kernels is None else make_request(task, layouts, wanted)
     launch = None if request is None else kernels.prepare(request, task.axis is None)
     return None if request is None or launch is None else Plan(request.results, launch)

@@ -28,6 +28,7 @@ class Node:
         data: Any = None,
     ) -> None:
         self.op, self.kind, self.args, self.varies, self.data = op, kind, args, varies, data
+        self.plain: Node | None = None
 
     def _with(self, op: str, other: Value, kind: Kind | None = None) -> Node:
         return apply(op, kind or self.kind, self, lift(other, self.kind))
@@ -106,9 +107,21 @@ def log(x: Node) -> Node:
 
 
 def log1p(x: Node) -> Node:
-    """For finite `x > -1`. The second term restores what rounding `1 + x` lost."""
-    rounded = 1.0 + x
-    return log(rounded) + (x - (rounded - 1.0)) / rounded
+    """For finite `x > -1`."""
+    return apply("log1p", "float", x)
+
+
+def floor(x: Node) -> Node:
+    return apply("floor", "float", x)
+
+
+def or_plain(node: Node, plain: Node) -> Node:
+    """`node`, noting a form with no selection that is as good while no logit is `+inf`.
+
+    A selection is free in a fused loop, but in a graph it is a pass over memory.
+    """
+    node.plain = plain
+    return node
 
 
 def isnan(x: Node) -> Node:

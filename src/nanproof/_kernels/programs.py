@@ -15,11 +15,13 @@ from nanproof._kernels.graph import (
     POSITION,
     Node,
     exp,
+    floor,
     isinf,
     isnan,
     lift,
     log,
     log1p,
+    or_plain,
     row_max,
     row_sum,
     take,
@@ -69,8 +71,10 @@ class _Rows:
         self.top, self.shifted = self.shift(x)
         self.dead = self.shifted.equals(-math.inf)
         self.weight = exp(self.shifted)
-        ties = where(self.empty, 0.0, row_sum(where(self.top, 1.0, 0.0)) - 1.0)
-        self.rest = row_sum(where(self.top, 0.0, self.weight)) + ties
+        whole = floor(self.weight)
+        tops = row_sum(or_plain(where(self.top, 1.0, 0.0), whole))
+        others = row_sum(or_plain(where(self.top, 0.0, self.weight), self.weight - whole))
+        self.rest = others + where(self.empty, 0.0, tops - 1.0)
         self.rest = _nan_unless_valid(temperature, self.rest)
         self.has_nan = isnan(self.rest)
         self.log_total = log1p(self.rest)
@@ -82,9 +86,12 @@ class _Rows:
         """Whether `x` is a largest logit, and its log-weight."""
         top = x.equals(self._origin)
         if self._scale is None:
-            return top, where(top, 0.0, x - self._origin)
+            gap = x - self._origin
+            return top, or_plain(where(top, 0.0, gap), gap)
         before, after = self._scale
-        return top, where(top, 0.0, (x * before - self._origin * before) * after)
+        gap = x * before - self._origin * before
+        top = top | gap.equals(0.0)  # where subnormal numbers are flushed
+        return top, where(top, 0.0, gap * after)
 
     def less_total(self, g: Node, terms: Node) -> Node:
         """`g - sum(terms) / total` at a top, whose term is `g`, with no cancellation."""
@@ -104,7 +111,7 @@ class _Rows:
             gradient = gradient * self._scale[1] * self._scale[0]
         frozen = self.frozen & ~self.has_nan
         frozen = frozen if stopped is None else frozen | stopped
-        return where(self.dead | frozen, 0.0, gradient)
+        return _masked(self._mask, where(self.dead | frozen, 0.0, gradient), 0.0)
 
 
 def softmax(dtype: str, x: Node, mask: Option, temperature: Option) -> Result:

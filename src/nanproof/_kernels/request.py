@@ -65,11 +65,11 @@ def make_request(
 
     operands = [_as_rows(layout, shape, axis) for layout in given]
     described = iter(
-        (_kind(operand.dtype), i == 0 or operand.entry_stride != 0)
+        (kind_of(operand.dtype), i == 0 or operand.entry_stride != 0)
         for i, operand in enumerate(operands)
     )
     signature = tuple(None if layout is None else next(described) for layout in layouts)
-    program = _record(task.name, task.dtype, signature, wanted)
+    program = record_program(task.name, task.dtype, signature, wanted)
     if program is None or any(given[i].shape != shape for i in wanted or ()):
         return None
     if wanted is not None:
@@ -89,7 +89,7 @@ def make_request(
 
 
 @functools.cache
-def _record(
+def record_program(
     name: str,
     dtype: str,
     signature: tuple[tuple[Kind, bool] | None, ...],
@@ -110,7 +110,7 @@ def _record(
     return Program(inputs, tuple(found[i] for i in wanted))
 
 
-def _kind(dtype: str) -> Kind:
+def kind_of(dtype: str) -> Kind:
     return "float" if dtype in FLOATS else "bool" if dtype == "bool" else "int"
 
 

@@ -27,7 +27,7 @@ _COMPARISONS = {"lt": "<", "le": "<=", "eq": "=="}
 
 
 class Variant(NamedTuple):
-    """What a compiled kernel fixes beside its program. Operands are the inputs, then the outputs."""
+    """What a kernel fixes beside its program. Operands are the inputs, then the outputs."""
 
     working: str
     across: bool
@@ -215,6 +215,7 @@ class Emitter:
             "abs": v.abs,
             "exp": v.exp,
             "log": v.log,
+            "log1p": v.log1p,
         }
         return b.xor(args[0], filled(I1, 1)) if op == "not" else others[op](*args)
 

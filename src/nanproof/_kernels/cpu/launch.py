@@ -37,8 +37,8 @@ class Launch:
         across = line >= LANES and lead.entry_stride != size and lead.batch_strides[-1] == size
         tile_rows = LANES if across else max(1, min(LANES, _TILE_ENTRIES // length))
         line_tiles = -(-line // tile_rows)
-        entries = math.prod(request.batch) * length
-        self._threads = max(1, entries // _ENTRIES_PER_THREAD)
+        self.entries = math.prod(request.batch) * length
+        self._threads = max(1, self.entries // _ENTRIES_PER_THREAD)
 
         nodes = (*request.program.inputs, *request.program.outputs)
         spacings = tuple(
@@ -46,8 +46,8 @@ class Launch:
             for operand, node in zip(operands, nodes, strict=True)
         )
         dtypes = tuple(operand.dtype for operand in operands)
-        self._kernel = compiled(request.program, Variant(request.working, across, dtypes, spacings))
-        self._call = self._kernel.ctypes
+        self.kernel = compiled(request.program, Variant(request.working, across, dtypes, spacings))
+        self._call = self.kernel.ctypes
 
         spare = job.OUTER_AXES - len(outer)
         fields = [0] * job.OUTER_SIZES + [*reversed(outer), *[1] * spare]
@@ -57,15 +57,15 @@ class Launch:
         fields[job.LINE_TILES], fields[job.TILE_ROWS] = line_tiles, tile_rows
         for operand in operands:
             fields += [0, operand.entry_stride, *reversed(operand.batch_strides), *[0] * spare]
-        self._job = array("q", fields)
+        self.job = array("q", fields)
 
     def __call__(self, addresses: Sequence[int], threads: Threads) -> None:
-        fields = self._job[:]
+        fields = self.job[:]
         fields[job.HEADER + job.ADDRESS :: job.OPERAND] = array("q", addresses)
         if self._threads == 1:
             self._call(fields.buffer_info()[0])
         else:
-            threads(self._kernel, fields, self._threads)
+            threads(self.kernel, fields, self._threads)
 
 
 def _spacing(operand: Operand, across: bool) -> Spacing:

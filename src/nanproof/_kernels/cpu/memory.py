@@ -23,7 +23,7 @@ STORED = {
 class Memory:
     """Moves vectors between memory and the working dtype. Addresses are integers, in bytes.
 
-    `offsets` is each lane's distance from the address, and `lanes` says which to touch: all if None.
+    `offsets` is each lane's distance from the address. `lanes` says which to touch: all if None.
     """
 
     def __init__(self, vectors: Vectors) -> None:

@@ -56,7 +56,7 @@ class Total:
         b.store(b.load(self._running), b.gep(self._strands, [strand]))
 
     def combined(self, across: bool) -> IR:
-        """Each row's total, in its lane. Partial sums `half` apart meet first, for falling `half`."""
+        """Each row's total, in its lane. Partial sums 8 apart meet first, then 4, 2 and 1."""
         b, v = self._builder, self._vectors
         parts = [b.load(cgutils.gep(b, self._strands, i)) for i in range(LANES)]
         while len(parts) > 1:

@@ -138,3 +138,9 @@ class Vectors:
         result = b.select(b.fcmp_ordered("<", x, number(math.inf)), result, x)
         limit = b.select(b.fcmp_ordered("==", x, number(0)), number(-math.inf), number(math.nan))
         return b.select(b.fcmp_ordered(">", x, number(0)), result, limit)
+
+    def log1p(self, x: IR) -> IR:
+        """The second term restores what rounding `1 + x` lost."""
+        b, one = self.builder, self.number(1)
+        rounded = b.fadd(one, x)
+        return b.fadd(self.log(rounded), b.fdiv(b.fsub(x, b.fsub(rounded, one)), rounded))
