@@ -90,9 +90,10 @@ _TORCH_MODES = (
     _split("dtensor", _LOOPBACK, ranks=2),
 )
 _JAX_MODES = (
-    # Eager calls run the formula jitted, so the higher derivatives are left to the next mode.
-    Mode("eager", quantities=_FIRST_ORDER, by_default=True),
-    Mode("jit", (*_OPTIONS, "long"), ("rows",)),
+    Mode("eager", _UNSPLIT, ("rows",), by_default=True),
+    # This is the formula jitted, so its higher derivatives are left to the next mode.
+    Mode("kernels-off", quantities=_FIRST_ORDER, environment={_KERNELS: "off"}),
+    Mode("jit", (*_OPTIONS, "long", "large"), ("rows",)),
     Mode("vmap", quantities=_FIRST_ORDER),
     _split("sharded", _TWO_HOSTS),
     _split("explicit-mesh", _TWO_HOSTS),
@@ -121,8 +122,11 @@ FRAMEWORKS = {
 # Neither JAX nor TensorFlow may claim a whole card, since several workers share it.
 _SHARED_CARD = {"XLA_PYTHON_CLIENT_PREALLOCATE": "false", "TF_FORCE_GPU_ALLOW_GROWTH": "true"}
 
+_INTERPRETER = Device("triton-interpreter", {"TRITON_INTERPRET": "1", _KERNELS: "triton"}, "torch")
+
 DEVICES = {
-    device.kind: device for device in (Device("cpu"), Device("cuda"), Device("mps"), Device("tpu"))
+    device.kind: device
+    for device in (Device("cpu"), Device("cuda"), Device("mps"), Device("tpu"), _INTERPRETER)
 }
 
 

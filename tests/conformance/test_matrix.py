@@ -23,6 +23,7 @@ def passes(conformance, backend, mode, options):
         ("torch", "kernels-off"),
         ("torch", "compile"),
         ("jax", "eager"),
+        ("jax", "kernels-off"),
         ("jax", "jit"),
         ("tensorflow", "eager"),
         ("tensorflow", "kernels-off"),

@@ -1,9 +1,12 @@
 """PyTorch."""
 
 import os
-from collections.abc import Mapping, Sequence
+import warnings
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from datetime import timedelta
 from typing import Any
+from unittest import mock
 
 import torch
 from torch.nn import functional
@@ -21,6 +24,11 @@ from .base import (
     restrict,
     split_axis,
     varied,
+)
+
+_ON_TRITON = (
+    *("softmax", "log_softmax", "logsumexp", "cross_entropy"),
+    *("entropy", "entropy_from_logits", "kl_divergence", "kl_divergence_from_logits"),
 )
 
 
@@ -47,6 +55,24 @@ def _exported(function: Function, arrays: Sequence[Any]) -> Function:
     module = type("Wrapper", (torch.nn.Module,), {"forward": lambda _, *xs: function(*xs)})()
     exported: Function = torch.export.export(module, tuple(arrays)).module()
     return exported
+
+
+@contextmanager
+def _on_the_interpreter(call: Call) -> Iterator[None]:
+    """Fail unless the call launches a Triton kernel, so that the formula cannot pass for one."""
+    first = next(iter(call.arrays.values()))
+    if call.function not in _ON_TRITON or call.dtype == "float64" or not first.size * first.ndim:
+        raise NotRunError("no Triton kernel serves this function, dtype or shape")
+    from triton.runtime.interpreter import GridExecutor
+
+    spy = mock.patch.object(
+        GridExecutor, "__call__", autospec=True, side_effect=GridExecutor.__call__
+    )
+    with spy as launches, warnings.catch_warnings():
+        warnings.filterwarnings("error", "nanproof runs its slower formulas")
+        yield
+    if not launches.called:
+        raise BrokenPromiseError("no Triton kernel was reached")
 
 
 class Torch(Backend):
@@ -77,6 +103,10 @@ class Torch(Backend):
 
     def place_of(self, array: Any) -> object:
         return array.device
+
+    def scope(self, call: Call) -> AbstractContextManager[Any]:
+        emulated = (os.getenv("TRITON_INTERPRET"), os.getenv("NANPROOF_KERNELS")) == ("1", "triton")
+        return _on_the_interpreter(call) if emulated and self.mode == "eager" else nullcontext()
 
     def _transformed(self, function: Function, call: Call) -> Function:
         if self.mode == "compile":

@@ -90,7 +90,8 @@ def _in_chunks(
     """Call `work(first_row, threads, out, *inputs)` on 2-d chunks that cover the rows."""
     kernels, lead = _kernels.cpu_kernels(), inputs[0]
     assert lead is not None
-    arrays = [out, *(None if a is None else np.broadcast_to(a, lead.shape) for a in inputs)]
+    arrays: list[Array] = [a if a is None else np.broadcast_to(a, lead.shape) for a in inputs]
+    arrays.insert(0, out)
     with contextlib.suppress(ValueError):  # the rows lie at no one stride
         arrays = [a if a is None else np.reshape(a, (-1, a.shape[-1]), copy=False) for a in arrays]
     *outer, line, _ = arrays[0].shape

@@ -34,6 +34,14 @@ def with_value(b: Backend, value: Array, finite: Array) -> Array:
     return value + (finite - b.constant(finite))
 
 
+def is_zero(b: Backend, x: Array) -> Array:
+    """True where arithmetic sees 0, as it does for a subnormal number under XLA.
+
+    A compiler may merge `x == 0` with `isinf(x)` into one test of the bits, which does not.
+    """
+    return b.xp.equal(b.constant(x) * 2.0, 0.0)
+
+
 def zero_unless_nan(b: Backend, x: Array) -> Array:
     """0, or NaN where `x` is. A compiler would fold `0 * x`."""
     return b.xp.where(b.xp.isnan(x), b.constant(x), 0.0)

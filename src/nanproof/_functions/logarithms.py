@@ -4,8 +4,7 @@ import math
 
 from nanproof._backends.base import Backend
 from nanproof._dispatch import public
-from nanproof._functions.guards import elementwise, hold_infinite, log, product
-from nanproof._functions.repair import is_zero
+from nanproof._functions.guards import elementwise, hold_infinite, is_zero, log, product
 from nanproof._typing import Array, ArrayLike
 
 

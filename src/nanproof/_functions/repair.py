@@ -9,7 +9,7 @@ from nanproof._arguments import Call, broadcast_shape, check_broadcasts_to
 from nanproof._backends.base import Backend
 from nanproof._dispatch import public
 from nanproof._dtypes import FLOATS, LARGEST
-from nanproof._functions.guards import elementwise, gated_product, growth, hold_infinite
+from nanproof._functions.guards import elementwise, gated_product, growth, hold_infinite, is_zero
 from nanproof._task import Task
 from nanproof._typing import Array, ArrayLike
 
@@ -113,14 +113,6 @@ def multiply_no_nan(x: ArrayLike, y: ArrayLike) -> Array:
 def divide_no_nan(x: ArrayLike, y: ArrayLike) -> Array:
     """Compute ``x / y``, and 0, with gradient 0, where `y` is 0."""
     return elementwise(_divide_no_nan, x=x, y=y)
-
-
-def is_zero(b: Backend, x: Array) -> Array:
-    """True where arithmetic sees 0, as it does for a subnormal number under XLA.
-
-    A compiler may merge `x == 0` with `isinf(x)` into one test of the bits, which does not.
-    """
-    return b.xp.equal(b.constant(x) * 2.0, 0.0)
 
 
 def _replace_nan(b: Backend, x: Array, value: Array) -> Array:

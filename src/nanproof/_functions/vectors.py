@@ -7,8 +7,14 @@ from nanproof._arguments import Call, check_axes, check_flag, check_number
 from nanproof._backends.base import Backend
 from nanproof._dispatch import public
 from nanproof._dtypes import LARGEST
-from nanproof._functions.guards import elementwise, hold_infinite, with_value, zero_unless_nan
-from nanproof._functions.repair import is_zero
+from nanproof._functions.guards import (
+    division_headroom,
+    elementwise,
+    hold_infinite,
+    is_zero,
+    with_value,
+    zero_unless_nan,
+)
 from nanproof._task import map_rows
 from nanproof._typing import Array, ArrayLike, Axis
 
@@ -95,8 +101,7 @@ class _Scaled:
         self.zero = is_zero(b, self.peak)
         self.fixed = self.zero | xp.isinf(self.peak)
         limit = xp.where(xp.isinf(value), b.sign(value), zero_unless_nan(b, value))
-        # XLA may multiply by the reciprocal, which must not be subnormal.
-        shrink = xp.where(self.peak > 2.0**64, 0.25, xp.ones_like(self.peak))
+        shrink = division_headroom(b, self.peak)
         divisor = xp.where(self.fixed, 1.0, self.peak * shrink)
         rows = xp.where(self.fixed, limit, x * shrink / divisor)
         # A reciprocal also rounds, and the largest entry has to come out as exactly 1.

@@ -145,9 +145,8 @@ class Emitter:
             if node.varies:
                 entries.append((i, node))
             else:
-                place = "apart", self._bases[i], self._offsets(self._row_strides[i])
-                value = self._row_value(node)
-                self._memory.store(value, self._variant.dtypes[i], *place, self._tile_lanes)
+                place = self._bases[i], self._offsets(self._row_strides[i]), self._tile_lanes
+                self._memory.store(self._row_value(node), self._variant.dtypes[i], "apart", *place)
         if entries:
             self._write(entries)
 
