@@ -20,11 +20,11 @@ class Run:
 
 @pytest.fixture
 def conformance(tmp_path, capsys):
-    """Run the command on the CPU, with the options written as they would be typed."""
+    """Run the command on one device, with the options written as they would be typed."""
 
-    def run(options):
+    def run(options, device="cpu"):
         saved = tmp_path / "report.json"
-        status = main(["conformance", "--device", "cpu", "--json", str(saved), *options.split()])
+        status = main(["conformance", "--device", device, "--json", str(saved), *options.split()])
         return Run(status, capsys.readouterr().out, Report.from_json(saved.read_text()))
 
     return run

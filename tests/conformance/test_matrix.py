@@ -73,3 +73,21 @@ def test_split_arrays_match_and_are_never_gathered(conformance, backend, mode):
     report = passes(conformance, backend, mode, "--inputs split --function softmax,cross_entropy")
     held = {r.problem.rpartition(": ")[2] for r in report.results if r.status == "passed"}
     assert held == ({"by batch"} if mode == "distribute" else {"by batch", "by class"})
+
+
+def test_the_triton_kernels_hold_in_the_interpreter(conformance):
+    pytest.importorskip("triton")
+    functions = "softmax,log_softmax,logsumexp,entropy_from_logits,kl_divergence_from_logits"
+    options = f"--function {functions},cross_entropy --inputs cases,rows,options"
+    run = conformance(f"--backend torch {options}", device="triton-interpreter")
+    assert run.status == 0, run.output
+    assert {result.target for result in run.report.results} == {"torch/eager/triton-interpreter"}
+    assert {result.status for result in run.report.results} == {"passed"}
+
+
+def test_the_interpreter_run_fails_if_no_kernel_is_reached(conformance, plant):
+    pytest.importorskip("triton")
+    plant("softmax", "faulty = lambda x, **options: x.softmax(-1)")
+    run = conformance("--backend torch --function softmax --inputs rows", "triton-interpreter")
+    assert run.status == 1
+    assert "no Triton kernel was reached" in run.messages()

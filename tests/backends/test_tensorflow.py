@@ -1,0 +1,141 @@
+"""Unknown shapes, v1 graphs, nested tapes, and the namespace."""
+
+import numpy as np
+import pytest
+from numpy.testing import assert_allclose
+
+import nanproof as nf
+from frameworks import normal
+
+tf = pytest.importorskip("tensorflow")
+
+LABELS = np.array([1, 0, 3])
+PAIRS = {
+    "log_softmax": (nf.log_softmax, tf.nn.log_softmax),
+    "cross_entropy": (
+        lambda x: nf.cross_entropy(x, LABELS, reduction="none"),
+        lambda x: -tf.reduce_sum(tf.nn.log_softmax(x) * np.eye(4)[LABELS], -1),
+    ),
+}
+
+
+def gradient(f, x):
+    with tf.GradientTape() as tape:
+        tape.watch(x)
+        value = f(x)
+    return tape.gradient(value, x)
+
+
+def jvp(f, x):
+    with tf.autodiff.ForwardAccumulator(x, tf.cos(x)) as accumulator:
+        value = f(x)
+    return accumulator.jvp(value)
+
+
+def jacobian(f, x):
+    with tf.GradientTape() as tape:
+        tape.watch(x)
+        values = f(x) * x[0]
+    return tape.jacobian(values, x)
+
+
+def in_a_session(f, x):
+    with tf.Graph().as_default(), tf.compat.v1.Session() as session:
+        given = tf.compat.v1.placeholder(x.dtype, [None, 4])
+        return session.run(tf.hessians(f(given), given)[0], {given: x.numpy()})
+
+
+TRANSFORMS = {
+    "second": lambda f, x: gradient(lambda x: tf.square(gradient(f, x)), x),
+    "jvp": jvp,
+    "jvp of gradient": lambda f, x: jvp(lambda x: gradient(f, x), x),
+    "jacobian": jacobian,
+    "vectorized_map": lambda f, x: tf.vectorized_map(f, tf.stack([x, 2 * x])),
+    "recompute_grad": lambda f, x: gradient(tf.recompute_grad(f), x),
+}
+
+
+def assert_alike(name, apply):
+    x = tf.constant(normal(3, 4, dtype="float64"))
+    found = [apply(lambda x, f=f: tf.reduce_sum(tf.sin(f(x))), x) for f in PAIRS[name]]
+    assert_allclose(*found, 1e-9, 1e-12)
+
+
+@pytest.mark.parametrize("place", ["eager", "inside a function", "around a function"])
+@pytest.mark.parametrize("transform", TRANSFORMS)
+@pytest.mark.parametrize("name", PAIRS)
+def test_a_transform_gives_what_it_does_on_tensorflows_own_operations(name, transform, place):
+    apply = TRANSFORMS[transform]
+    placed = {
+        "eager": apply,
+        "inside a function": lambda f, x: tf.function(lambda x: apply(f, x), autograph=False)(x),
+        "around a function": lambda f, x: apply(tf.function(f, autograph=False), x),
+    }
+    assert_alike(name, placed[place])
+
+
+@pytest.mark.parametrize("name", PAIRS)
+def test_hessians_in_a_v1_graph(name):
+    assert_alike(name, in_a_session)
+
+
+def test_eager_calls_run_a_kernel_each_way(launches):
+    gradient(nf.log_softmax, tf.Variable(normal(3, 4)))
+    assert len(launches) == 2
+
+
+ROW_FUNCTIONS = "softmax log_softmax logsumexp entropy entropy_from_logits xlogx norm std"
+
+
+@pytest.mark.parametrize("shape", [None, [None, None]], ids=["rank", "sizes"])
+@pytest.mark.parametrize("name", ROW_FUNCTIONS.split())
+def test_unknown_shapes(name, shape):
+    function = getattr(nf, name)
+    traced = tf.function(function).get_concrete_function(tf.TensorSpec(shape))
+    assert "PyFunc" not in str(traced.graph.as_graph_def())
+    for x in [np.abs(normal(2, 3)), normal(2, 0), normal(0, 2), *[np.abs(normal(5))] * (not shape)]:
+        assert_allclose(traced(tf.constant(x)), function(x), 1e-5, strict=True)
+
+
+def test_an_unknown_rank_needs_an_axis_from_the_end():
+    with pytest.raises(ValueError, match="rank is unknown"):
+        tf.function(lambda x: nf.softmax(x, 0)).get_concrete_function(tf.TensorSpec(None))
+
+
+def test_a_ragged_tensor_is_refused():
+    with pytest.raises(TypeError, match=r"ragged.*`where`"):
+        nf.softmax(tf.ragged.constant([[1.0], [1.0, 2.0]]))
+
+
+def test_a_python_number_keeps_float64_precision():
+    assert nf.multiply_no_nan(tf.constant(1.0, tf.float64), 0.1).numpy() == 0.1
+
+
+UNARY = """abs negative sign square sqrt ceil floor round exp expm1 log log1p sin cos tan asin acos
+atan sinh cosh tanh asinh atanh isnan isinf isfinite sum prod mean max min any all argmax argmin
+argsort sort flip matrix_transpose zeros_like ones_like"""
+BINARY = """add subtract multiply divide pow atan2 floor_divide remainder maximum minimum equal
+not_equal less less_equal greater greater_equal"""
+NAMESPACE_CALLS = {
+    **{name: lambda xp, x, name=name: getattr(xp, name)(x) for name in UNARY.split()},
+    **{name: lambda xp, x, name=name: getattr(xp, name)(0.3, x) for name in BINARY.split()},
+    "astype": lambda xp, x: xp.astype(9 * x, xp.int32),
+    "asarray": lambda xp, x: xp.asarray(0.1, dtype=x.dtype),
+    "full": lambda xp, x: xp.full((2,), 0.1, dtype=xp.float64),
+    "where": lambda xp, x: xp.where(x > 0.5, x, 0.1),
+    "clip": lambda xp, x: xp.clip(x, 0.3, 0.6),
+    "max along": lambda xp, x: xp.max(x, axis=0, keepdims=True),
+    "argmax along": lambda xp, x: xp.argmax(x, axis=1, keepdims=True),
+    "cumulative_sum": lambda xp, x: xp.cumulative_sum(x, axis=1),
+    "take_along_axis": lambda xp, x: xp.take_along_axis(x, xp.argsort(x, axis=0), axis=0),
+    "moveaxis": lambda xp, x: xp.moveaxis(xp.stack([x, -x]), 0, -1),
+    "concat": lambda xp, x: xp.concat([x, xp.broadcast_to(x[:1], (2, 3))], axis=1),
+    "matmul": lambda xp, x: xp.matmul(x, x[0]),
+}
+
+
+@pytest.mark.parametrize("name", NAMESPACE_CALLS)
+def test_the_namespace_agrees_with_numpys(name):
+    x = np.random.default_rng(0).random((2, 3))
+    found = [NAMESPACE_CALLS[name](nf.array_namespace(a), a) for a in (tf.constant(x), x)]
+    assert_allclose(found[0].numpy(), found[1], 1e-12, strict=True)

@@ -1,0 +1,167 @@
+"""The fast routes run where they should, and step aside wherever torch must see the operations."""
+
+import numpy as np
+import pytest
+
+import nanproof as nf
+from frameworks import normal
+
+torch = pytest.importorskip("torch")
+assert_close = torch.testing.assert_close
+
+LABELS = torch.tensor([1, 0, 3])
+PAIRS = {
+    "log_softmax": (nf.log_softmax, lambda x: x.log_softmax(-1)),
+    "logsumexp": (nf.logsumexp, lambda x: x.logsumexp(-1)),
+    "cross_entropy": (
+        lambda x: nf.cross_entropy(x, LABELS),
+        lambda x: -x.log_softmax(-1).gather(1, LABELS[:, None]).mean(),
+    ),
+    "attention": (
+        lambda x: nf.attention(x, x, x, scale=1.0),
+        lambda x: (x @ x.T).softmax(-1) @ x,
+    ),
+}
+
+
+class Subclass(torch.Tensor):
+    pass
+
+
+def leaf(*shape):
+    return torch.tensor(normal(*shape or (3, 4), dtype="float64"), requires_grad=True)
+
+
+def dual(f, x):
+    forward_ad = torch.autograd.forward_ad
+    with forward_ad.dual_level():
+        return forward_ad.unpack_dual(f(forward_ad.make_dual(x, x.cos()))).tangent
+
+
+def exported(f, x):
+    module = type("Module", (torch.nn.Module,), {"forward": lambda _, x: f(x)})()
+    program = torch.export.export(module, (x,))
+    assert "nanproof" not in str([node.target for node in program.graph.nodes])
+    return torch.autograd.grad(program.module()(x), x)
+
+
+def checkpointed(f, x):
+    from torch.utils.checkpoint import checkpoint
+
+    return torch.autograd.grad(checkpoint(f, x, use_reentrant=False), x)
+
+
+def made_fx(f, x):
+    from torch.fx.experimental.proxy_tensor import make_fx
+
+    return make_fx(f)(x)(2 * x)
+
+
+def compiled(f):
+    torch.compiler.reset()
+    return torch.compile(f, backend="aot_eager", fullgraph=True)
+
+
+TRANSFORMS = {
+    "hessian": lambda f, x: torch.autograd.functional.hessian(f, x),
+    "vectorised jacobian": lambda f, x: torch.autograd.functional.jacobian(f, x, vectorize=True),
+    "jacfwd of jacfwd": lambda f, x: torch.func.jacfwd(torch.func.jacfwd(f))(x),
+    "func.hessian": lambda f, x: torch.func.hessian(f)(x),
+    "dual": dual,
+    "export": exported,
+    "checkpoint": checkpointed,
+    "make_fx": made_fx,
+    "jit.trace": lambda f, x: torch.jit.trace(f, x)(2 * x),
+    "negated view": lambda f, x: f(torch._neg_view(x)),
+    "compiled backward": lambda f, x: torch.autograd.grad(compiled(f)(x), x),
+    "compiled jvp": lambda f, x: compiled(lambda x: torch.func.jvp(f, (x,), (x,)))(x.detach()),
+    "compiled vmap": lambda f, x: compiled(torch.vmap(f))(torch.stack([x, 2 * x]).detach()),
+}
+
+
+@pytest.mark.filterwarnings("ignore::torch.jit.TracerWarning", "ignore:.*jit.*:DeprecationWarning")
+@pytest.mark.parametrize("transform", TRANSFORMS)
+@pytest.mark.parametrize("name", PAIRS)
+def test_a_transform_gives_what_it_does_on_torchs_own_operations(name, transform):
+    apply = TRANSFORMS[transform]
+    assert_close(*(apply(lambda x, f=f: f(x).sin().sum(), leaf()) for f in PAIRS[name]))
+
+
+@pytest.mark.parametrize("wrap", [lambda f: f, compiled], ids=["eager", "compiled"])
+@pytest.mark.parametrize("name", ["log_softmax", "logsumexp", "cross_entropy"])
+def test_one_kernel_runs_forward_and_one_backward(launches, name, wrap):
+    result = wrap(PAIRS[name][0])(leaf())
+    forward = len(launches)
+    result.sum().backward()
+    assert forward > 0
+    assert len(launches) == 2 * forward
+
+
+def test_a_subclass_and_a_meta_tensor_get_the_formula(launches):
+    assert type(nf.softmax(leaf().as_subclass(Subclass))) is Subclass
+    loss = nf.cross_entropy(leaf().to("meta"), LABELS.to("meta"), reduction="none")
+    assert (loss.device.type, loss.shape) == ("meta", (3,))
+    assert not launches
+
+
+def test_a_result_can_be_changed_in_place_but_a_saved_input_cannot():
+    x = leaf()
+    expected = torch.autograd.grad((2 * x.log_softmax(-1)).sum(), x)
+    assert_close(torch.autograd.grad(nf.log_softmax(x).mul_(2).sum(), x), expected)
+    logits = x.clone()
+    result = nf.log_softmax(logits)
+    logits.add_(1)
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        result.sum().backward()
+
+
+@pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
+def test_no_graph_is_built_when_gradients_are_off(mode):
+    x = leaf()
+    with mode():
+        result = nf.softmax(x)
+    assert not result.requires_grad
+    assert_close(result, x.softmax(-1))
+
+
+def test_new_sizes_and_temperatures_do_not_recompile():
+    graphs = []
+
+    def count(graph, _):
+        graphs.append(graph)
+        return graph
+
+    torch.compiler.reset()
+    function = torch.compile(
+        lambda x, t: nf.softmax(x, temperature=t), backend=count, fullgraph=True, dynamic=True
+    )
+    for size, temperature in [(5, 0.5), (9, 0.7), (33, 3.0)]:
+        x = leaf(size - 1, size)
+        assert_close(function(x, temperature), (x / temperature).softmax(-1))
+    assert len(graphs) == 1
+
+
+def test_the_first_call_of_a_process_can_be_a_compiled_one(python):
+    printed = python("""
+        import torch, nanproof as nf
+        from torch.utils.checkpoint import checkpoint
+        x = torch.zeros(1, 2, requires_grad=True)
+        step = lambda x: checkpoint(nf.logsumexp, x, use_reentrant=False)
+        torch.compile(step, backend="aot_eager", fullgraph=True)(x).backward()
+        print(x.grad.tolist())
+    """)
+    assert printed == "[[0.5, 0.5]]"
+
+
+def test_the_default_dtype_serves_integers():
+    torch.set_default_dtype(torch.float64)
+    try:
+        assert nf.softmax(torch.tensor([1, 1])).dtype == torch.float64
+    finally:
+        torch.set_default_dtype(torch.float32)
+
+
+def test_numpy_options_mix_with_tensors_under_compile():
+    mask = np.array([True, False, True, True])
+    result = compiled(lambda x: nf.softmax(x, where=mask))(leaf())
+    assert_close(result, leaf().masked_fill(~torch.tensor(mask), -torch.inf).softmax(-1))

@@ -1,0 +1,65 @@
+import os
+import subprocess
+import sys
+import textwrap
+
+import pytest
+
+from frameworks import FRAMEWORKS
+from nanproof import _kernels
+
+
+@pytest.fixture(params=FRAMEWORKS)
+def fw(request):
+    """Each framework."""
+    return FRAMEWORKS[request.param]()
+
+
+@pytest.fixture(params=["torch", "jax", "tensorflow"])
+def ad(request):
+    """Each framework that differentiates and compiles."""
+    return FRAMEWORKS[request.param]()
+
+
+@pytest.fixture(params=["kernel", "formula"])
+def route(request):
+    """Run the test with the kernels, and without."""
+    if request.param == "kernel":
+        yield
+        return
+    with _kernels.suspended():
+        yield
+
+
+@pytest.fixture
+def launches(monkeypatch):
+    """The CPU kernels that Python has launched so far."""
+    from nanproof._kernels.cpu.launch import Launch
+
+    seen, launch = [], Launch.__call__
+
+    def spy(self, *args):
+        seen.append(self)
+        launch(self, *args)
+
+    monkeypatch.setattr(Launch, "__call__", spy)
+    return seen
+
+
+@pytest.fixture
+def python():
+    """Run code in a new process, with extra environment variables, and return what it printed."""
+
+    def run(code, **environment):
+        done = subprocess.run(
+            [sys.executable, "-c", textwrap.dedent(code)],
+            env={**os.environ, **environment},
+            capture_output=True,
+            text=True,
+            timeout=600,
+            check=False,
+        )
+        assert done.returncode == 0, done.stdout + done.stderr
+        return done.stdout.strip()
+
+    return run

@@ -1,0 +1,125 @@
+"""The frameworks' own checkers and transforms, on every differentiable function."""
+
+import numpy as np
+import pytest
+from numpy.testing import assert_allclose
+
+import nanproof as nf
+from frameworks import normal
+
+MASK = np.array([[True, False, True, True], [True, True, True, False]])
+LABELS = np.array([2, 1])
+
+# Each takes two arrays of shape (2, 4), with entries in (0, 1).
+CALLS = {
+    "replace_nan": nf.replace_nan,
+    "nan_to_num": lambda x, y: nf.nan_to_num(x * y),
+    "apply_where": lambda x, y: nf.apply_where(MASK, lambda a, b: a / b, x, y),
+    "multiply_no_nan": nf.multiply_no_nan,
+    "divide_no_nan": nf.divide_no_nan,
+    "xlogx": lambda x, y: nf.xlogx(x),
+    "xlogy": nf.xlogy,
+    "log1mexp": lambda x, y: nf.log1mexp(-3 * x),
+    "softplus": lambda x, y: nf.softplus(x - y),
+    "log_sigmoid": lambda x, y: nf.log_sigmoid(x - y),
+    "logaddexp": nf.logaddexp,
+    "logsubexp": lambda x, y: nf.logsubexp(x + 1, y),
+    "softmax": lambda x, y: nf.softmax(x, where=MASK, temperature=y[:, :1]),
+    "log_softmax": lambda x, y: nf.log_softmax(x, 0),
+    "logsumexp": lambda x, y: nf.logsumexp(x, where=MASK),
+    "entropy": lambda x, y: nf.entropy(x, where=MASK),
+    "entropy_from_logits": lambda x, y: nf.entropy_from_logits(x, temperature=0.5),
+    "kl_divergence": nf.kl_divergence,
+    "kl_divergence_from_logits": lambda x, y: nf.kl_divergence_from_logits(x, y, where=MASK),
+    "weight_entropy": lambda x, y: nf.weight_entropy(x - y),
+    "cross_entropy": lambda x, y: nf.cross_entropy(x, LABELS, where=MASK, label_smoothing=0.1),
+    "cross_entropy of probabilities": lambda x, y: nf.cross_entropy(x, y, reduction="sum"),
+    "nll_loss": lambda x, y: nf.nll_loss(x, LABELS, sample_weight=y[:, 0], reduction="none"),
+    "sigmoid_cross_entropy": nf.sigmoid_cross_entropy,
+    "attention": lambda x, y: nf.attention(x, y, x + y, causal=True),
+    "sqrt": lambda x, y: nf.sqrt(x),
+    "norm": lambda x, y: nf.norm(x),
+    "normalize": lambda x, y: nf.normalize(x),
+    "std": lambda x, y: nf.std(x, correction=1),
+    "cosine_similarity": nf.cosine_similarity,
+    "angle": nf.angle,
+}
+
+LOGITS = [[-np.inf] * 3, [0, -np.inf, 1], [np.inf, np.inf, 0], [3e38, -3e38, 0], [0, 0, 0]]
+ZEROS = [[0.0, 0.0, 0.0], [0.0, 1.0, 0.0]]
+EDGES = {
+    **dict.fromkeys(["softmax", "log_softmax", "logsumexp", "entropy_from_logits"], (LOGITS,)),
+    **dict.fromkeys(["softplus", "log_sigmoid", "filter_logits"], (LOGITS,)),
+    **dict.fromkeys(["logaddexp", "kl_divergence_from_logits"], (LOGITS, LOGITS)),
+    **dict.fromkeys(["xlogx", "entropy", "weight_entropy", "sqrt"], (ZEROS,)),
+    **dict.fromkeys(["norm", "normalize", "std"], (ZEROS,)),
+    **dict.fromkeys(["xlogy", "divide_no_nan", "kl_divergence", "logsubexp"], (ZEROS, ZEROS)),
+    **dict.fromkeys(["cosine_similarity", "angle"], (ZEROS, ZEROS)),
+    "log1mexp": ([0, -np.inf],),
+    "multiply_no_nan": ([np.inf, 1], [0.0, 0.0]),
+    "cross_entropy": (LOGITS, [[1.0, 0.0, 0.0]] * 5),
+    "sigmoid_cross_entropy": (LOGITS, [[1.0, 0.0, 0.5]] * 5),
+}
+
+
+def operands(*batch):
+    return [0.2 + 0.6 * np.random.default_rng(seed).random((*batch, 2, 4)) for seed in (0, 1)]
+
+
+@pytest.mark.usefixtures("route")
+@pytest.mark.parametrize("name", CALLS)
+def test_gradcheck(name):
+    torch = pytest.importorskip("torch")
+    inputs = [torch.tensor(x, requires_grad=True) for x in operands()]
+    assert torch.autograd.gradcheck(
+        CALLS[name], inputs, check_forward_ad=True, check_batched_grad=True
+    )
+    assert torch.autograd.gradgradcheck(
+        CALLS[name], inputs, check_fwd_over_rev=True, fast_mode=True
+    )
+
+
+@pytest.mark.parametrize("function", [nf.softmax, nf.log_softmax, nf.entropy_from_logits])
+def test_gradcheck_at_ties(function):
+    torch = pytest.importorskip("torch")
+    x = torch.tensor([[1.0, 1.0, 0.0], [2.0, 2.0, 2.0]], dtype=torch.float64, requires_grad=True)
+    assert torch.autograd.gradcheck(function, x, check_forward_ad=True)
+    assert torch.autograd.gradgradcheck(function, x)
+
+
+@pytest.mark.parametrize("name", CALLS)
+@pytest.mark.parametrize("ad", ["torch", "jax"], indirect=True)
+def test_vmap_gives_what_a_numpy_loop_does(ad, name):
+    x, y = operands(3)
+    mapped = ad.module.vmap(CALLS[name])(ad.array(x), ad.array(y))
+    assert_allclose(ad.numpy(mapped), list(map(CALLS[name], x, y)), 1e-5, 1e-7)
+
+
+@pytest.mark.filterwarnings("ignore:Anomaly Detection has been enabled")
+@pytest.mark.usefixtures("route")
+@pytest.mark.parametrize("name", EDGES)
+@pytest.mark.parametrize("ad", ["torch", "jax"], indirect=True)
+def test_the_nan_detectors_stay_quiet_on_valid_input(ad, name):
+    function, arrays = getattr(nf, name), [ad.array(x, "float32") for x in EDGES[name]]
+    # The sum of both infinities would be the test's own NaN.
+    total = {"torch": function, "jax": lambda *xs: abs(function(*xs))}[ad.name]
+    with ad.module.autograd.detect_anomaly() if ad.name == "torch" else ad.module.debug_nans(True):
+        results = [function(*arrays), *ad.gradients(total, *arrays)]
+    assert not any(np.isnan(ad.numpy(result)).any() for result in results)
+
+
+def test_apply_where_guards_the_parameters_of_its_function(ad):
+    xp = nf.array_namespace(ad.array(0.0))
+
+    def guarded(x, scale):
+        return nf.apply_where(x > 0, lambda inside: scale * xp.log(inside), x)
+
+    by_x, by_scale = ad.gradients(guarded, ad.array([0.0, -1.0, np.nan, 2.0]), ad.array(3.0))
+    assert_allclose(ad.numpy(by_x), [0, 0, 0, 1.5])
+    assert_allclose(ad.numpy(by_scale), np.log(2), 1e-6)
+
+
+def test_a_tensor_passed_twice_is_counted_once_for_each_use(ad):
+    x = np.abs(normal(2, 4))
+    (gradient,) = ad.gradients(lambda x: nf.kl_divergence(x, x), ad.array(x))
+    assert_allclose(ad.numpy(gradient), 0, atol=1e-6)
