@@ -9,11 +9,11 @@ from importlib.util import find_spec
 from pathlib import Path
 
 import nanproof as nf
-from benchmarks import inputs, measure, report, startup
+from benchmarks import inputs, measure, near_ties, report, startup
 from benchmarks.routes import Contest
 
 FRAMEWORKS = {"numpy": "scipy", "torch": "torch", "jax": "jax", "tensorflow": "tensorflow"}
-SECTIONS = ("main", "others", "scaling", "startup")
+SECTIONS = ("main", "others", "ties", "scaling", "startup")
 
 
 def parse() -> argparse.Namespace:
@@ -79,6 +79,8 @@ def main() -> None:
     if options.device == "cuda":
         show("Share of a device-to-device copy's bandwidth", report.bandwidth, results)
         return
+    if "ties" in options.section:
+        print(f"## Draws in a million that differ\n\n{near_ties.measure(options.backend)}\n")
     if "scaling" in options.section and "torch" in options.backend:
         options.backend, functions = ["torch"], ("log_softmax", "logsumexp", "cross_entropy")
         results = run(

@@ -29,8 +29,8 @@ def contests(case: Input, device: str) -> list[Contest]:
         return step
 
     log_softmax = (
-        lambda x, _, mask: nf.log_softmax(x, axis, where=mask),
-        lambda x, _, mask: tf.nn.log_softmax(filled(x, mask), axis),
+        lambda x, labels, mask: nf.log_softmax(x, axis, where=mask),
+        lambda x, labels, mask: tf.nn.log_softmax(filled(x, mask), axis),
     )
     steps = (
         with_backward(nf.cross_entropy),
@@ -44,7 +44,7 @@ def contests(case: Input, device: str) -> list[Contest]:
     def bound(function: Callable[..., Any]) -> Call:
         return lambda: function(x, labels, mask)
 
-    copy = bound(lambda x, *_: tf.raw_ops.DeepCopy(x=x))
+    copy = bound(lambda x, labels, mask: tf.raw_ops.DeepCopy(x=x))
     routes = [
         ("TensorFlow", lambda f: f, (1.25, None)),
         ("tf.function", tf.function, (0.67, 0.67)),

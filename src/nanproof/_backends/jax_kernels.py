@@ -153,7 +153,8 @@ def _kernel_call(use: _Use) -> Array | None:
         return None
     from nanproof._kernels.cpu import allowed_threads, xla
 
-    return xla.call_attribute(plan.launch, allowed_threads(None))
+    launch: Any = plan.launch
+    return xla.call_attribute(launch, allowed_threads(None))
 
 
 @functools.cache

@@ -7,7 +7,6 @@ holds only TensorFlow's own operations, and saves and loads without nanproof.
 
 from __future__ import annotations
 
-import math
 import operator
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any
@@ -17,8 +16,9 @@ import tensorflow as tf
 from nanproof import _kernels
 from nanproof._backends import tensorflow_kernels
 from nanproof._dtypes import FLOATS, working
-from nanproof._kernels.graph import Node, Program
-from nanproof._kernels.request import kind_of, record_program
+from nanproof._kernels import programs
+from nanproof._kernels.graph import Kind, Node
+from nanproof._kernels.request import kind_of
 from nanproof._task import to_last
 from nanproof._typing import Array
 
@@ -59,12 +59,30 @@ def run(b: Backend, task: Task, tensors: Sequence[Array | None]) -> Array | None
         return None
     if _kernels.state.suspended or tensorflow_kernels.has_tangents([logits]):
         return None
+    return _with_closed_form(b, task, logits, options)
+
+
+def _with_closed_form(
+    b: Backend, task: Task, logits: Array, options: Sequence[Array | None]
+) -> Array:
+    assert task.axis is not None
+    axis = task.axis
+    nodes = [None if t is None else _input(kind_of(b.dtype_of(t))) for t in (logits, *options)]
+    form, incoming_node = getattr(programs, task.name)(task.dtype, *nodes), _input("float")
+    # What the value computes on its way, for the gradient to use again.
+    known: dict[Node, Array] = {}
+
+    def as_rows(tensor: Array) -> Array:
+        wide = b.cast(tensor, working(task.dtype)) if b.dtype_of(tensor) in FLOATS else tensor
+        return to_last(b, wide, axis)
 
     @tf.custom_gradient  # type: ignore[untyped-decorator]
     def value(x: Array) -> tuple[Array, Callable[[Array], Array]]:
-        return _closed_form(b, task, [x, *options], None), lambda g: gradient(
-            x, tf.convert_to_tensor(g)
-        )
+        given = zip(nodes, (x, *options), strict=True)
+        known.update({node: as_rows(tensor) for node, tensor in given if node is not None})
+        rows = _compute(b, form.value, known)
+        result = tf.squeeze(rows, -1) if task.squeeze else b.xp.moveaxis(rows, -1, axis)
+        return b.cast(result, task.dtype), lambda g: gradient(x, tf.convert_to_tensor(g))
 
     @tf.custom_gradient  # type: ignore[untyped-decorator]
     def gradient(x: Array, incoming: Array) -> tuple[Array, Callable[[Array], list[Array]]]:
@@ -74,50 +92,41 @@ def run(b: Backend, task: Task, tensors: Sequence[Array | None]) -> Array | None
                 first = tensorflow_kernels.formula_gradients(b, task, [x, *options], (0,), incoming)
             return list(tape.gradient(first[0], [x, incoming], outer))
 
-        column = tf.expand_dims(incoming, task.axis) if task.squeeze else incoming
-        return _closed_form(b, task, [x, *options, column], (0,)), second
+        column = as_rows(tf.expand_dims(incoming, axis) if task.squeeze else incoming)
+        rows = _compute(b, form.gradients(incoming_node)[0], {**known, incoming_node: column})
+        return b.cast(b.xp.moveaxis(rows, -1, axis), b.dtype_of(x)), second
 
     return value(logits)
 
 
-def _closed_form(
-    b: Backend, task: Task, tensors: Sequence[Array | None], wanted: tuple[int, ...] | None
-) -> Array:
-    assert task.axis is not None
-    dtype, lead = working(task.dtype), tensors[0]
-    signature = tuple(None if t is None else (kind_of(b.dtype_of(t)), True) for t in tensors)
-    program = record_program(task.name, task.dtype, signature, wanted)
-    assert program is not None
-    inputs = [
-        to_last(b, b.cast(t, dtype) if b.dtype_of(t) in FLOATS else t, task.axis)
-        for t in tensors
-        if t is not None
-    ]
-    result = _evaluate(b, program, inputs)
-    if wanted is None and task.squeeze:
-        return b.cast(tf.squeeze(result, -1), task.dtype)
-    return b.cast(b.xp.moveaxis(result, -1, task.axis), b.dtype_of(lead) if wanted else task.dtype)
+def _input(kind: Kind) -> Node:
+    return Node("input", kind, varies=True)
 
 
-def _evaluate(b: Backend, program: Program, inputs: Sequence[Array]) -> Array:
-    lead = inputs[0]
-
-    def compute(node: Node, known: dict[Node, Array], plain: bool) -> Array:
-        if node in known:
-            return known[node]
-        if plain and node.plain is not None:
-            return compute(node.plain, known, plain)
-        args = [compute(arg, known, plain) for arg in node.args]
-        known[node] = _operation(b, node, args, known.get(node.data), lead)
+def _compute(b: Backend, node: Node, known: dict[Node, Array]) -> Array:
+    """A node's tensor. `known` starts with the logits, and gains each node that is computed."""
+    if node in known:
         return known[node]
 
-    known = dict(zip(program.inputs, inputs, strict=True))
-    peak = compute(program.rounds()[0][0], known, False)
-    return tf.cond(
-        tf.reduce_all(peak < math.inf),
-        lambda: compute(program.outputs[0], dict(known), True),
-        lambda: compute(program.outputs[0], dict(known), False),
-    )
+    def general(known: dict[Node, Array]) -> Array:
+        args = [_compute(b, arg, known) for arg in node.args]
+        return _operation(b, node, args, known.get(node.data), next(iter(known.values())))
+
+    plain, provided = node.plain or (None, None)
+    if plain is not None and provided is None:
+        result = _compute(b, plain, known)
+    elif plain is None or provided is None or not _branch_pays():
+        result = general(known)
+    else:
+        shortcut, holds = _compute(b, plain, known), tf.reduce_all(_compute(b, provided, known))
+        result = tf.cond(holds, lambda: shortcut, lambda: general(dict(known)))
+    known[node] = result
+    return result
+
+
+def _branch_pays() -> bool:
+    """XLA fuses selections, and cannot fuse across a branch."""
+    return tf.__internal__.get_enclosing_xla_context() is None
 
 
 def _operation(b: Backend, node: Node, args: Sequence[Array], source: Any, lead: Array) -> Array:

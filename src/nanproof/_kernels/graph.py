@@ -28,7 +28,7 @@ class Node:
         data: Any = None,
     ) -> None:
         self.op, self.kind, self.args, self.varies, self.data = op, kind, args, varies, data
-        self.plain: Node | None = None
+        self.plain: tuple[Node, Node | None] | None = None
 
     def _with(self, op: str, other: Value, kind: Kind | None = None) -> Node:
         return apply(op, kind or self.kind, self, lift(other, self.kind))
@@ -115,12 +115,12 @@ def floor(x: Node) -> Node:
     return apply("floor", "float", x)
 
 
-def or_plain(node: Node, plain: Node) -> Node:
-    """`node`, noting a form with no selection that is as good while no logit is `+inf`.
+def or_plain(node: Node, plain: Node, provided: Node | None = None) -> Node:
+    """`node`, noting a form of fewer passes that is as good in rows where `provided` holds.
 
     A selection is free in a fused loop, but in a graph it is a pass over memory.
     """
-    node.plain = plain
+    node.plain = plain, provided
     return node
 
 

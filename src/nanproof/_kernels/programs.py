@@ -51,6 +51,14 @@ def _nan_unless_valid(temperature: Option, x: Node) -> Node:
     return where((temperature >= 0.0) & (temperature < math.inf), x, math.nan)
 
 
+def _plain_rest(weight: Node) -> Node:
+    """Taking 1 from a total of 2 or more loses little, and a smaller total holds only one 1."""
+    total = row_sum(weight)
+    confident = total < 2.0
+    fractions = or_plain(row_sum(weight - floor(weight)), total, ~confident)
+    return where(confident, fractions, total - 1.0)
+
+
 class _Rows:
     """Logits as weights, with the largest at 1. As in the formula, one 1 stays out of `rest`."""
 
@@ -71,11 +79,9 @@ class _Rows:
         self.top, self.shifted = self.shift(x)
         self.dead = self.shifted.equals(-math.inf)
         self.weight = exp(self.shifted)
-        whole = floor(self.weight)
-        tops = row_sum(or_plain(where(self.top, 1.0, 0.0), whole))
-        others = row_sum(or_plain(where(self.top, 0.0, self.weight), self.weight - whole))
-        self.rest = others + where(self.empty, 0.0, tops - 1.0)
-        self.rest = _nan_unless_valid(temperature, self.rest)
+        tops = row_sum(where(self.top, 1.0, 0.0))
+        rest = row_sum(where(self.top, 0.0, self.weight)) + where(self.empty, 0.0, tops - 1.0)
+        self.rest = _nan_unless_valid(temperature, or_plain(rest, _plain_rest(self.weight)))
         self.has_nan = isnan(self.rest)
         self.log_total = log1p(self.rest)
         self.top_prob = 1.0 / (1.0 + self.rest)
@@ -87,7 +93,8 @@ class _Rows:
         top = x.equals(self._origin)
         if self._scale is None:
             gap = x - self._origin
-            return top, or_plain(where(top, 0.0, gap), gap)
+            shifted = where(top, 0.0, gap)
+            return top, or_plain(shifted, gap, self.peak < math.inf) if x.varies else shifted
         before, after = self._scale
         gap = x * before - self._origin * before
         top = top | gap.equals(0.0)  # where subnormal numbers are flushed
@@ -220,8 +227,11 @@ def cross_entropy(
             return (rows.to_logits(-g * rows.through_log_prob(weights), stopped),)
         # With one target class, the sums over the weights need no pass.
         at_target = where(at_top, -rows.rest * rows.top_prob, exp(shifted) * rows.top_prob - 1.0)
-        slope = where(POSITION.equals(index), at_target, rows.prob)
-        return (rows.to_logits(g * own * slope, stopped),)
+        scale = g * own
+        elsewhere = rows.weight * (rows.top_prob * scale)
+        return (
+            rows.to_logits(where(POSITION.equals(index), at_target * scale, elsewhere), stopped),
+        )
 
     value = where(state.equals(INVALID), math.nan, where(state.equals(EXCLUDED), 0.0, loss))
     return Result(value, gradients)

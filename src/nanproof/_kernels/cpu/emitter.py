@@ -17,7 +17,7 @@ from nanproof._kernels.cpu.memory import Memory, Spacing
 from nanproof._kernels.cpu.stage import Stage
 from nanproof._kernels.cpu.totals import Total
 from nanproof._kernels.cpu.vectors import I1, I32, I64, IR, LANES, Vectors, filled, lane_numbers
-from nanproof._kernels.graph import Node, Program, row_values_in
+from nanproof._kernels.graph import Node, Program, row_values_in, walk
 
 # Plain additions before a sum's rounding error is set aside, in each lane.
 _BLOCK = 16
@@ -33,6 +33,9 @@ class Variant(NamedTuple):
     across: bool
     dtypes: tuple[str, ...]
     spacings: tuple[Spacing, ...]
+    # The bits of the rows' length that may be set, and those that are. Knowing them removes the
+    # loops from short rows.
+    length_bits: tuple[int, int]
 
 
 class _Step(NamedTuple):
@@ -61,12 +64,14 @@ class Emitter:
         self._job = builder.inttoptr(job_address, I64.as_pointer())
         self._inputs = {node: i for i, node in enumerate(program.inputs)}
         self._operands = range(len(variant.dtypes))
-        self._length = self._field(job.LENGTH)
+        possible, certain = map(I64, variant.length_bits)
+        self._length = builder.or_(builder.and_(self._field(job.LENGTH), possible), certain)
         self._entry_strides = [self._operand_field(i, job.ENTRY_STRIDE) for i in self._operands]
         self._row_strides = [self._operand_field(i, job.ROW_STRIDE) for i in self._operands]
         # Set anew for each tile.
         self._bases: list[IR] = []
         self._row_values: dict[Node, IR] = {}
+        self._parked: dict[Node, int] = {}
         self._rows: IR = None
         self._tile_lanes: IR = None
 
@@ -80,16 +85,22 @@ class Emitter:
         return self._builder.select(self._builder.icmp_signed("<", a, b), a, b)
 
     def emit(self) -> None:
-        """Claim chunks of tiles until none is left."""
+        """Claim chunks of tiles until none is left.
+
+        Claims go round the regions, so that threads do not fault in the same huge page.
+        """
         b = self._builder
-        tiles, chunk = self._field(job.TILES), self._field(job.CHUNK)
+        tiles, chunk, regions = map(self._field, (job.TILES, job.CHUNK, job.REGIONS))
+        rounds = b.add(b.udiv(b.sub(tiles, I64(1)), b.mul(chunk, regions)), I64(1))
         claim, work, done = (b.append_basic_block(name) for name in ("claim", "work", "done"))
         stage = self._open_stage()
         b.branch(claim)
         b.position_at_end(claim)
-        first = b.atomic_rmw("add", b.gep(self._job, [I64(job.NEXT_TILE)]), chunk, "monotonic")
-        b.cbranch(b.icmp_signed("<", first, tiles), work, done)
+        number = b.atomic_rmw("add", b.gep(self._job, [I64(job.NEXT_CLAIM)]), I64(1), "monotonic")
+        turn, region = b.udiv(number, regions), b.urem(number, regions)
+        b.cbranch(b.icmp_signed("<", turn, rounds), work, done)
         b.position_at_end(work)
+        first = b.mul(b.add(b.mul(region, rounds), turn), chunk)
         with cgutils.for_range(b, self._min(b.add(first, chunk), tiles), start=first) as loop:
             self._locate(loop.index)
             stage.fill(self._bases, self._entry_strides)
@@ -136,7 +147,7 @@ class Emitter:
         return self._builder.mul(lane_numbers(I64), self._vectors.splat(stride))
 
     def _tile(self) -> None:
-        self._row_values = {}
+        self._row_values, self._parked = {}, {}
         rounds = self._program.rounds()
         for reductions in rounds:
             self._reduce(reductions, prefetch=reductions is rounds[-1] and not self._variant.across)
@@ -145,10 +156,26 @@ class Emitter:
             if node.varies:
                 entries.append((i, node))
             else:
-                place = self._bases[i], self._offsets(self._row_strides[i]), self._tile_lanes
-                self._memory.store(self._row_value(node), self._variant.dtypes[i], "apart", *place)
+                self._memory.store(self._row_value(node), *self._row_place(i), self._tile_lanes)
         if entries:
             self._write(entries)
+
+    def _parking(self, terms: Sequence[Node]) -> dict[Node, int]:
+        """Outputs in which this pass can leave its exponentials, so that none is computed twice."""
+        variant, (inputs, outputs) = self._variant, self._program
+        if variant.across:  # tiles overlap, so another thread may be writing there
+            return {}
+        known = {*inputs, *self._parked}
+        later = set(walk(outputs, {*known, *row_values_in(outputs)}))
+        now = walk(terms, {*known, *row_values_in(terms)})
+        nodes = [n for n in now if n.op == "exp" and n.varies and n in later and n not in known]
+        free = [
+            i
+            for i, node in enumerate(outputs, len(inputs))
+            if node.varies
+            and (variant.dtypes[i], variant.spacings[i]) == (variant.working, "adjacent")
+        ]
+        return dict(zip(nodes, free[len(self._parked) :], strict=False))
 
     # Values
 
@@ -156,37 +183,46 @@ class Emitter:
         if node in self._row_values:
             return self._row_values[node]
         b = self._builder
-        if node in self._inputs or node.op == "take":
-            i = self._inputs[node if node in self._inputs else node.data]
-            offsets = self._offsets(self._row_strides[i])
-            if node not in self._inputs:
-                index = b.sext(self._row_value(node.args[0]), offsets.type)
-                offsets = b.add(offsets, b.mul(index, self._vectors.splat(self._entry_strides[i])))
-            dtype = self._variant.dtypes[i]
-            value = self._memory.load(dtype, "apart", self._bases[i], offsets, self._tile_lanes)
+        if node in self._inputs:
+            value = self._memory.load(*self._row_place(self._inputs[node]), self._tile_lanes)
+        elif node.op == "take":
+            i = self._inputs[node.data]
+            dtype, _, base, offsets = self._row_place(i)
+            index = b.sext(self._row_value(node.args[0]), offsets.type)
+            offsets = b.add(offsets, b.mul(index, self._vectors.splat(self._entry_strides[i])))
+            # Lanes past the tile read its first entry, since a masked gather may branch on each.
+            offsets = b.select(self._tile_lanes, offsets, filled(I64, 0))
+            value = self._memory.load(dtype, "apart", base, offsets, None)
         else:
             value = self._operation(node, [self._row_value(arg) for arg in node.args])
         self._row_values[node] = value
         return value
 
-    def _place(self, i: int, step: _Step) -> tuple[Spacing, IR, IR]:
+    def _row_place(self, i: int) -> tuple[str, Spacing, IR, IR]:
+        offsets = self._offsets(self._row_strides[i])
+        return self._variant.dtypes[i], self._variant.spacings[i], self._bases[i], offsets
+
+    def _place(self, i: int, step: _Step) -> tuple[str, Spacing, IR, IR]:
         b = self._builder
         address = b.add(self._bases[i], b.mul(step.row, self._row_strides[i]))
         address = b.add(address, b.mul(step.entry, self._entry_strides[i]))
         strides = self._row_strides if self._variant.across else self._entry_strides
-        return self._variant.spacings[i], address, self._offsets(strides[i])
+        return (
+            self._variant.dtypes[i],
+            self._variant.spacings[i],
+            address,
+            self._offsets(strides[i]),
+        )
 
     def _entry_values(self, nodes: Sequence[Node], step: _Step) -> list[IR]:
-        b, values = self._builder, dict[Node, IR]()
+        b, values, stored = self._builder, dict[Node, IR](), self._inputs | self._parked
 
         def value_of(node: Node) -> IR:
             if not node.varies:
                 return step.row_value(node)
             if node not in values:
-                if node in self._inputs:
-                    i = self._inputs[node]
-                    dtype = self._variant.dtypes[i]
-                    values[node] = self._memory.load(dtype, *self._place(i, step), step.lanes)
+                if node in stored:
+                    values[node] = self._memory.load(*self._place(stored[node], step), step.lanes)
                 elif node.op == "position":
                     first = self._vectors.splat(b.trunc(step.entry, I32))
                     values[node] = (
@@ -269,9 +305,7 @@ class Emitter:
 
         def store(step: _Step) -> None:
             for (i, _), value in zip(outputs, self._entry_values(nodes, step), strict=True):
-                self._memory.store(
-                    value, self._variant.dtypes[i], *self._place(i, step), step.lanes
-                )
+                self._memory.store(value, *self._place(i, step), step.lanes)
 
         def body(strand: IR, step: Callable[[IR], _Step], tail: _Tail) -> None:
             whole = b.and_(self._length, I64(-LANES))
@@ -286,10 +320,14 @@ class Emitter:
         b = self._builder
         terms = [node.args[0] for node in reductions]
         totals = [Total(self._vectors, node.op) for node in reductions]
+        parking = self._parking(terms)
 
         def add(step: _Step) -> None:
-            for total, term in zip(totals, self._entry_values(terms, step), strict=True):
+            values = self._entry_values([*terms, *parking], step)
+            for total, term in zip(totals, values, strict=False):
                 total.add(term, step.lanes)
+            for i, value in zip(parking.values(), values[len(terms) :], strict=True):
+                self._memory.store(value, *self._place(i, step), step.lanes)
 
         def body(strand: IR, step: Callable[[IR], _Step], tail: _Tail) -> None:
             whole = b.and_(self._length, I64(-LANES))
@@ -314,6 +352,7 @@ class Emitter:
                 total.keep(strand)
 
         self._strands(terms, body)
+        self._parked |= parking
         for node, total in zip(reductions, totals, strict=True):
             self._row_values[node] = total.combined(self._variant.across)
 
@@ -322,7 +361,7 @@ class Emitter:
         b, nodes = self._builder, (*self._program.inputs, *self._program.outputs)
         for i, node in enumerate(nodes):
             if node.varies and self._variant.spacings[i] == "adjacent":
-                address, is_output = self._place(i, step)[1], i >= len(self._inputs)
+                address, is_output = self._place(i, step)[2], i >= len(self._inputs)
                 if not is_output:
                     address = b.add(address, b.mul(self._rows, self._row_strides[i]))
                 self._memory.prefetch(address, is_output)

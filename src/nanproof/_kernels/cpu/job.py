@@ -5,8 +5,8 @@ Rows are indexed by a *line* axis, which tiles run along, and up to `OUTER_AXES`
 
 OUTER_AXES = 4
 
-NEXT_TILE = 0  # advanced by each thread as it claims work
-TILES, CHUNK, LENGTH, LINE_ROWS, LINE_TILES, TILE_ROWS, OUTER_SIZES = range(1, 8)
+NEXT_CLAIM = 0  # advanced by each thread as it claims work
+TILES, CHUNK, REGIONS, LENGTH, LINE_ROWS, LINE_TILES, TILE_ROWS, OUTER_SIZES = range(1, 9)
 HEADER = OUTER_SIZES + OUTER_AXES
 
 # Then, for each operand, in bytes:

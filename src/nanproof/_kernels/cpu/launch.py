@@ -1,6 +1,7 @@
 """Fit a request to tiles, and run its kernel on threads."""
 
 import math
+import os
 from array import array
 from collections.abc import Sequence
 from typing import Protocol
@@ -42,17 +43,21 @@ class Launch:
 
         nodes = (*request.program.inputs, *request.program.outputs)
         spacings = tuple(
-            _spacing(operand, across) if node.varies else "apart"
+            _spacing(operand, across or not node.varies) if node.varies or line > 1 else "adjacent"
             for operand, node in zip(operands, nodes, strict=True)
         )
         dtypes = tuple(operand.dtype for operand in operands)
-        self.kernel = compiled(request.program, Variant(request.working, across, dtypes, spacings))
+        short = length < 2 * LANES and not across and request.program.rounds()
+        bits = (LANES - 1 if length % LANES else 0, length & LANES) if short else (-1, 0)
+        variant = Variant(request.working, across, dtypes, spacings, bits)
+        self.kernel = compiled(request.program, variant)
         self._call = self.kernel.ctypes
 
         spare = job.OUTER_AXES - len(outer)
         fields = [0] * job.OUTER_SIZES + [*reversed(outer), *[1] * spare]
         fields[job.TILES] = math.prod(outer) * line_tiles
         fields[job.CHUNK] = max(1, _CHUNK_ENTRIES // (tile_rows * length))
+        fields[job.REGIONS] = min(self._threads, os.cpu_count() or 1)
         fields[job.LENGTH], fields[job.LINE_ROWS] = length, line
         fields[job.LINE_TILES], fields[job.TILE_ROWS] = line_tiles, tile_rows
         for operand in operands:

@@ -21,6 +21,8 @@ _Function = TypeVar("_Function", bound=Callable[..., Any])
 _BUCKETS = 1024
 # Logits this far below the largest share the last bucket, so that a huge one wastes none.
 _BUCKETED_SPAN = 64.0
+# Logits that are passed over at once if none can reach the top k.
+_SCANNED = 32
 
 
 def _jit(function: _Function, **options: Any) -> _Function:
@@ -170,14 +172,41 @@ def _trim(classes: Array, keys: Array, ties: Array, amounts: Array, allowance: f
 
 
 @_jit
+def _floor_of_top(logits: Array, count: int) -> Any:
+    """A value that `count` logits reach: the least of the maxima of so many interleaved groups."""
+    tops = logits[:count].copy()
+    for start in range(count, len(logits) - count + 1, count):
+        part = logits[start:]
+        for i in range(count):
+            tops[i] = part[i] if part[i] > tops[i] else tops[i]
+    lowest = tops[0]
+    for top in tops:
+        lowest = min(lowest, top)
+    return lowest
+
+
+@_jit
+def _candidates(logits: Array, top_k: float, classes: Array) -> Array:
+    """The classes above `-inf`, less most of those that `top_k` will remove."""
+    floor, count, groups = logits.dtype.type(-math.inf), 0, max(top_k, _SCANNED)
+    if 4 * groups <= len(logits):
+        floor = _floor_of_top(logits, int(groups))
+    for start in range(0, len(logits), _SCANNED):
+        part, reached = logits[start : start + _SCANNED], 0
+        for i in range(len(part)):
+            reached += part[i] >= floor
+        for i in range(len(part) if reached else 0):
+            classes[count] = start + i
+            count += (part[i] >= floor) & (part[i] > -math.inf)
+    return classes[:count]
+
+
+@_jit
 def _survivors(logits: Array, weights: Array, filters: Array, classes: Array) -> Array:
     """The classes above `-inf` that the filters keep. Those that tie stay in order."""
     top_k, tail, min_p = filters[0], weights.dtype.type(filters[1]), weights.dtype.type(filters[2])
-    count, nothing = 0, logits[:0]
-    for i in range(len(logits)):
-        classes[count] = i
-        count += logits[i] > -math.inf
-    classes = classes[:count]
+    classes = _candidates(logits, top_k, classes)
+    count, nothing = len(classes), logits[:0]
     if count > top_k:
         classes = _trim(classes, logits, nothing, nothing, count - top_k)
     if tail > 0 and count:

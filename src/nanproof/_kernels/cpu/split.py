@@ -42,6 +42,7 @@ class SplitLaunch:
     """As `Launch`, for rows longer than `LONGEST_WHOLE_ROW`."""
 
     def __init__(self, request: Request) -> None:
+        self.request = request
         self._batch, self._working = request.batch, request.working
         self._starts = np.arange(0, request.length, _STRETCH)
         program, count = request.program, len(request.program.inputs)

@@ -26,19 +26,31 @@ class _Format(NamedTuple):
     integer: IR
     fraction_bits: int
     bias: int
-    # Taylor terms that reach full precision on the reduced ranges.
-    exp_terms: int
+    # Taylor terms that reach full precision on the reduced range.
     log_terms: int
     # log(2) in two parts; the first times any exponent is exact.
     ln2: tuple[float, float]
 
 
 _FORMATS = {
-    "float32": _Format(ir.FloatType(), I32, 23, 127, 8, 5, (0.693359375, -2.1219444005469057e-4)),
+    "float32": _Format(ir.FloatType(), I32, 23, 127, 5, (0.693359375, -2.1219444005469057e-4)),
     "float64": _Format(
-        ir.DoubleType(), I64, 52, 1023, 14, 11, (0.6931471803691238, 1.9082149292705877e-10)
+        ir.DoubleType(), I64, 52, 1023, 11, (0.6931471803691238, 1.9082149292705877e-10)
     ),
 }
+
+# (exp(r) - 1 - r) / r**2 for |r| <= log(2) / 2, from `mpmath.chebyfit`, with the constant first.
+_EXP_FITS = {
+    "float32": (
+        0.5, 0.16666576989698775, 0.041666554617204574, 0.008363179052722578,
+        0.0013926183587713494,
+    ),
+    "float64": (
+        0.5000000000000001, 0.16666666666666669, 0.04166666666662413, 0.008333333333330062,
+        0.0013888888917213717, 0.00019841269863053618, 2.4801521295954376e-05,
+        2.7557268459997064e-06, 2.7620088445409746e-07, 2.510038549551032e-08,
+    ),
+}  # fmt: skip
 
 
 def vector_of(element: IR) -> IR:
@@ -95,9 +107,12 @@ class Vectors:
         return self.builder.select(self.builder.fcmp_ordered(">", x, so_far), x, so_far)
 
     def _polynomial(self, x: IR, coefficients: Sequence[float]) -> IR:
-        result = self.number(coefficients[-1])
-        for coefficient in coefficients[-2::-1]:
-            result = self.fma(result, x, self.number(coefficient))
+        """Horner's rule on pairs of terms, which halves the chain that each step waits on."""
+        numbers, square = [self.number(c) for c in coefficients], self.builder.fmul(x, x)
+        result = numbers.pop() if len(numbers) % 2 else None
+        while numbers:
+            pair = self.fma(numbers.pop(), x, numbers.pop())
+            result = pair if result is None else self.fma(result, square, pair)
         return result
 
     def exp(self, x: IR) -> IR:
@@ -106,14 +121,13 @@ class Vectors:
         # Adding this rounds to a whole number, and leaves the biased exponent in the low bits.
         magic = number(1.5 * 2.0**form.fraction_bits + form.bias)
         rounded = self.fma(x, number(1 / math.log(2)), magic)
-        n, r = b.fsub(rounded, magic), x
-        for part in form.ln2:
-            r = self.fma(n, number(-part), r)
-        series = self._polynomial(r, [1 / math.factorial(k) for k in range(form.exp_terms)])
+        # Rounding log(2) costs less than the rounding that `x`, a difference, already carries.
+        r = self.fma(b.fsub(rounded, magic), number(-math.log(2)), x)
+        excess = self.fma(b.fmul(r, r), self._polynomial(r, _EXP_FITS[self.dtype]), r)
         bits = b.bitcast(rounded, vector_of(form.integer))
         power = b.bitcast(b.shl(bits, filled(form.integer, form.fraction_bits)), x.type)
         underflows = b.fcmp_ordered("<", x, number(math.log(SMALLEST_NORMAL[self.dtype])))
-        return b.select(underflows, number(0), b.fmul(series, power))
+        return b.select(underflows, number(0), self.fma(excess, power, power))
 
     def log(self, x: IR) -> IR:
         """`n log(2) + 2 atanh((m - 1) / (m + 1))` with `x = 2**n * m` and `m` near 1."""

@@ -19,6 +19,7 @@ from numba.extending import intrinsic
 from nanproof._kernels.cpu import job
 from nanproof._kernels.cpu.compiler import with_cache
 from nanproof._kernels.cpu.launch import Launch
+from nanproof._kernels.cpu.split import SplitLaunch
 from nanproof._kernels.cpu.vectors import I64, IR
 from nanproof._typing import Array
 
@@ -94,7 +95,7 @@ def _handle(frame_address: int) -> int:
     _call(kernel, fields.ctypes.data)
     for i in range(started):
         _join_thread(helpers[i], 0)
-    fields[job.NEXT_TILE] = 0  # a last use, or Numba would free the job while threads run
+    fields[job.NEXT_CLAIM] = 0  # a last use, or Numba would free the job while threads run
     return 0
 
 
@@ -105,10 +106,12 @@ def handler() -> Any:
     return with_cache(functools.partial(numba.cfunc, types.int64(types.int64)), _handle, "")
 
 
-def call_attribute(launch: object, thread_limit: int) -> Array | None:
+def call_attribute(launch: Launch | SplitLaunch, thread_limit: int) -> Array | None:
     """What the handler needs to run a launch; None if it cannot."""
-    if not isinstance(launch, Launch) or ctypes.sizeof(ctypes.c_void_p) != 8:
+    if ctypes.sizeof(ctypes.c_void_p) != 8:
         return None
+    if isinstance(launch, SplitLaunch):  # its stages are joined in Python
+        launch = Launch(launch.request)
     name = launch.kernel.__name__.encode()
     digest = int.from_bytes(hashlib.sha256(name).digest()[:7], "little") + 1
     with _lock:
