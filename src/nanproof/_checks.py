@@ -62,24 +62,28 @@ class Fault(NamedTuple):
     values: Array | None = None  # shown in the error, if given; shaped like `bad`
 
 
-def report(b: Backend, symptom: Callable[[], Array], faults: Callable[[], Sequence[Fault]]) -> None:
-    """Raise for the first fault, as far as the mode and the backend allow.
+def checked(
+    b: Backend, result: Array, symptom: Callable[[], Array], faults: Callable[[], Sequence[Fault]]
+) -> Array:
+    """`result`; raises for the first fault, as far as the mode and the backend allow.
 
     Every fault shows in `symptom`, a bool array that is cheap to make, so healthy eager code
     pays for nothing else.
     """
     if _state.mode == "off":
-        return
+        return result
     seen = b.truth(b.xp.any(symptom()))
     if seen is False or (seen is None and _state.mode != "always"):
-        return
+        return result
     for fault in faults():
         present = b.xp.any(fault.bad)
         truth = b.truth(present)
         if truth:
             raise ValueError(_describe(b, fault))
         if truth is None:
-            b.assert_in_graph(~present, f"`{fault.name}` has a bad value: {fault.cause}.")
+            message = f"`{fault.name}` has a bad value: {fault.cause}."
+            result = b.assert_in_graph(result, ~present, message)
+    return result
 
 
 def first_index(b: Backend, bad: Array) -> tuple[int, ...]:

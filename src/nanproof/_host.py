@@ -20,7 +20,7 @@ def host_array(name: str, value: ArrayLike) -> Any:
     masked = sys.modules.get("numpy.ma")
     if masked is not None and isinstance(value, masked.MaskedArray):
         refuse(name, "a numpy.ma masked array", f"pass {name}.data, with where=~{name}.mask")
-    if hasattr(value, "tocsr"):
+    if hasattr(value, "todense"):
         refuse(name, "a sparse array")
     if isinstance(value, np.ndarray) and _overrides_numpy(value):
         return value

@@ -43,7 +43,7 @@ class Task(NamedTuple):
         if self.squeeze:
             result = b.xp.squeeze(result, axis=-1)
         elif self.axis is not None and self.axis != -1:
-            result = b.contiguous(b.xp.moveaxis(result, -1, self.axis))
+            result = b.contiguous(b.move_axis(result, -1, self.axis))
         if isinstance(result, tuple):
             return tuple(_narrow(b, part, self.dtype) for part in result)
         return _narrow(b, result, self.dtype)
@@ -51,7 +51,7 @@ class Task(NamedTuple):
 
 def to_last(b: Backend, array: Array, axis: int) -> Array:
     """A view of `array` with `axis`, counted from the end, moved there."""
-    return array if axis == -1 else b.xp.moveaxis(with_rank(b, array, -axis), axis, -1)
+    return array if axis == -1 else b.move_axis(with_rank(b, array, -axis), axis, -1)
 
 
 def with_rank(b: Backend, array: Array, rank: int) -> Array:

@@ -69,6 +69,13 @@ def test_the_value_and_the_gradient_are_one_kernel_each(name):
     assert program.count("custom_call @nanproof_kernel") == 2
 
 
+def test_a_row_that_other_backends_split_is_one_kernel():
+    x = jax.device_put(normal(2**20), jax.devices("cpu")[0])
+    assert "@nanproof_kernel" in jax.jit(nf.log_softmax).lower(x).as_text()
+    wide = np.asarray(x, "float64")
+    assert_allclose(nf.log_softmax(x), wide - np.log(np.exp(wide).sum()), 1e-6)
+
+
 def test_a_recomputed_input_gives_no_positive_log_probability():
     x = jnp.asarray(100 * normal(64, 8))
     assert (jax.jit(lambda x: nf.log_softmax(0.3 * x))(x) <= 0).all()

@@ -79,6 +79,15 @@ def test_hessians_in_a_v1_graph(name):
     assert_alike(name, in_a_session)
 
 
+def test_checks_always_asserts_in_a_v1_graph():
+    with tf.Graph().as_default(), tf.compat.v1.Session() as session, nf.checks("always"):
+        labels = tf.compat.v1.placeholder(tf.int32, [1])
+        loss = nf.cross_entropy(tf.zeros((1, 2)), labels)
+        assert_allclose(session.run(loss, {labels: [1]}), np.log(2), 1e-6)
+        with pytest.raises(tf.errors.InvalidArgumentError, match="`target` has a bad value"):
+            session.run(loss, {labels: [2]})
+
+
 def test_eager_calls_run_a_kernel_each_way(launches):
     gradient(nf.log_softmax, tf.Variable(normal(3, 4)))
     assert len(launches) == 2

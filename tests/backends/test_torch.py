@@ -54,7 +54,7 @@ def checkpointed(f, x):
 def made_fx(f, x):
     from torch.fx.experimental.proxy_tensor import make_fx
 
-    return make_fx(f)(x)(2 * x)
+    return make_fx(lambda x: f(x))(x)(2 * x)
 
 
 def compiled(f):

@@ -70,6 +70,7 @@ def test_values_and_gradients_are_the_formulas(launches, name, axis):
         assert_allclose(gradient[specified], formula_gradient[specified], 1e-4, 2e-5)
 
 
+@pytest.mark.parametrize("fw", ["numpy", "torch", "tensorflow"], indirect=True)
 @pytest.mark.parametrize("length", [5, 16, 300, 20004, LENGTHS[-1]])
 @pytest.mark.parametrize("function", [nf.log_softmax, nf.entropy_from_logits])
 def test_a_rows_bits_depend_on_nothing_but_the_row(fw, function, length, monkeypatch):

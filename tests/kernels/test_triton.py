@@ -67,8 +67,7 @@ def spilled_bytes(request, capability, folder):
     source = triton.compiler.ASTSource(
         launch.kernel, signature, {n: 1 for n, s in sizes.items() if s == 1}, aligned
     )
-    options = {"num_warps": launch.tiling.warps}
-    ptx = triton.compile(source, GPUTarget("cuda", capability, 32), options).asm["ptx"]
+    ptx = triton.compile(source, GPUTarget("cuda", capability, 32), launch.options).asm["ptx"]
     (folder / "kernel.ptx").write_text(ptx)
     target = re.search(r"\.target (\w+)", ptx)[1]
     command = [get_ptxas(capability).path, "-v", f"--gpu-name={target}", "kernel.ptx"]

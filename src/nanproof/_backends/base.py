@@ -110,6 +110,9 @@ class Backend:
         a, b = self.xp.broadcast_arrays(a, b)
         return a, b
 
+    def move_axis(self, array: Array, source: int, destination: int) -> Array:
+        return self.xp.moveaxis(array, source, destination)
+
     def contiguous(self, array: Array) -> Array:
         return array
 
@@ -172,8 +175,9 @@ class Backend:
         """The value of a 0-d bool array; None if it is not known yet."""
         return bool(flag)
 
-    def assert_in_graph(self, flag: Array, message: str) -> None:
-        """Fail when compiled code finds `flag` false, if the framework can."""
+    def assert_in_graph(self, result: Array, flag: Array, message: str) -> Array:
+        """`result`, in compiled code that fails where `flag` is false, if the framework can."""
+        return result
 
     def fresh_key(self, like: Array) -> Array:
         """Two random words from the framework's global generator."""

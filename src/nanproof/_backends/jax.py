@@ -65,11 +65,12 @@ class JaxBackend(Backend):
         except jax.errors.ConcretizationTypeError:
             return None
 
-    def assert_in_graph(self, flag: Array, message: str) -> None:
+    def assert_in_graph(self, result: Array, flag: Array, message: str) -> Array:
         from jax.experimental import checkify
 
         # `checkify.check` would break a plain `jit`. The message is a format string.
         checkify.debug_check(flag, message.replace("{", "{{").replace("}", "}}"))
+        return result
 
     def fresh_key(self, like: Array) -> Array:
         raise ValueError(

@@ -101,8 +101,10 @@ class TensorFlowBackend(Backend):
     def truth(self, flag: Array) -> bool | None:
         return None if tf.is_symbolic_tensor(flag) else bool(flag)
 
-    def assert_in_graph(self, flag: Array, message: str) -> None:
-        tf.debugging.Assert(flag, [message]).mark_used()
+    def assert_in_graph(self, result: Array, flag: Array, message: str) -> Array:
+        # A v1 graph runs only what a result depends on.
+        with tf.control_dependencies([tf.debugging.Assert(flag, [message])]):
+            return tf.identity(result)
 
     def fresh_key(self, like: Array) -> Array:
         return tf.cast(tf.random.uniform((2,), 0, 2**32, tf.int64), tf.uint32)

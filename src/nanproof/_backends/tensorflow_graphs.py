@@ -81,22 +81,33 @@ def _with_closed_form(
         given = zip(nodes, (x, *options), strict=True)
         known.update({node: as_rows(tensor) for node, tensor in given if node is not None})
         rows = _compute(b, form.value, known)
-        result = tf.squeeze(rows, -1) if task.squeeze else b.xp.moveaxis(rows, -1, axis)
-        return b.cast(result, task.dtype), lambda g: gradient(x, tf.convert_to_tensor(g))
+        result = tf.squeeze(rows, -1) if task.squeeze else b.move_axis(rows, -1, axis)
+        return b.cast(result, task.dtype), lambda incoming: gradient(x, incoming)
 
-    @tf.custom_gradient  # type: ignore[untyped-decorator]
-    def gradient(x: Array, incoming: Array) -> tuple[Array, Callable[[Array], list[Array]]]:
-        def second(outer: Array) -> list[Array]:
-            with tf.GradientTape() as tape:
-                tape.watch([x, incoming])
-                first = tensorflow_kernels.formula_gradients(b, task, [x, *options], (0,), incoming)
-            return list(tape.gradient(first[0], [x, incoming], outer))
+    def gradient(x: Array, incoming: Array) -> Array:
+        # This may be a graph of its own, whose gradient can reach none of the value's tensors.
+        x, *own = (t if t is None else tf.identity(t) for t in (x, *options))
 
-        column = as_rows(tf.expand_dims(incoming, axis) if task.squeeze else incoming)
-        rows = _compute(b, form.gradients(incoming_node)[0], {**known, incoming_node: column})
-        return b.cast(b.xp.moveaxis(rows, -1, axis), b.dtype_of(x)), second
+        @tf.custom_gradient  # type: ignore[untyped-decorator]
+        def first(x: Array, incoming: Array) -> tuple[Array, Callable[[Array], list[Array]]]:
+            column = as_rows(tf.expand_dims(incoming, axis) if task.squeeze else incoming)
+            rows = _compute(b, form.gradients(incoming_node)[0], {**known, incoming_node: column})
+            result = b.cast(b.move_axis(rows, -1, axis), b.dtype_of(x))
+            return result, lambda outer: _second(b, task, [x, incoming], own, outer)
+
+        return first(x, tf.convert_to_tensor(incoming))
 
     return value(logits)
+
+
+def _second(
+    b: Backend, task: Task, inputs: list[Array], options: Sequence[Array | None], outer: Array
+) -> list[Array]:
+    """The gradient's gradients, by the logits and by the incoming gradient."""
+    x, incoming = own = [tf.identity(t) for t in inputs]
+    # No tape records while the gradient of a whole `tf.function` is being built.
+    first = tf.gradients(task.evaluate(b, x, *options), x, incoming, stop_gradients=own)
+    return list(tf.gradients(first, own, outer, stop_gradients=own))
 
 
 def _input(kind: Kind) -> Node:

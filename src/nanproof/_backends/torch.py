@@ -100,6 +100,9 @@ class TorchBackend(Backend):
     def default_float(self) -> str:
         return _NAMES[torch.get_default_dtype()]
 
+    def move_axis(self, array: Array, source: int, destination: int) -> Array:
+        return array.movedim(source, destination)  # vmap has no rule for its alias, `moveaxis`
+
     def contiguous(self, array: Array) -> Array:
         return array.contiguous()
 
@@ -152,9 +155,10 @@ class TorchBackend(Backend):
         except RuntimeError:  # under vmap, or a meta or fake tensor
             return None
 
-    def assert_in_graph(self, flag: Array, message: str) -> None:
+    def assert_in_graph(self, result: Array, flag: Array, message: str) -> Array:
         if torch.compiler.is_compiling() or not torch._C._are_functorch_transforms_active():
             torch._assert_async(flag, message)
+        return result
 
     def fresh_key(self, like: Array) -> Array:
         return _beside(torch.randint(2**32, (2,), device=like.device), like)

@@ -7,7 +7,7 @@ import numpy as np
 
 from nanproof._arguments import Call, check_axis, check_choice, check_integer, check_number
 from nanproof._backends.base import Backend
-from nanproof._checks import Fault, report
+from nanproof._checks import Fault, checked
 from nanproof._dispatch import public
 from nanproof._dtypes import FLOATS
 from nanproof._functions import targets
@@ -137,8 +137,7 @@ def sigmoid_cross_entropy(
             found.append(targets.weight_fault(b, "sample_weight", weight))
         return found
 
-    report(b, lambda: b.xp.isnan(loss), faults)
-    return b.finish(loss)
+    return b.finish(checked(b, loss, lambda: b.xp.isnan(loss), faults))
 
 
 class _ClassRows:
@@ -183,7 +182,7 @@ class _ClassRows:
     def _without_class_axis(self, b: Backend, labels: Array) -> Array:
         shape, own = b.shape(self.scores), b.shape(labels)
         if shape is None or own is None:
-            return b.reshape_like(labels, b.xp.moveaxis(self.scores, self.axis, -1)[..., 0])
+            return b.reshape_like(labels, b.move_axis(self.scores, self.axis, -1)[..., 0])
         return b.xp.squeeze(labels, axis=self.axis) if len(own) == len(shape) else labels
 
     def _find_states(self, b: Backend, dtype: str) -> None:
@@ -198,7 +197,7 @@ class _ClassRows:
         else:
             classes = self._classes
             if classes is None:
-                classes = b.length(b.xp.moveaxis(self.scores, self.axis, -1))
+                classes = b.length(b.move_axis(self.scores, self.axis, -1))
                 classes = b.cast(classes, b.index_dtype())
             exact = "float64" if b.dtype_of(self._labels) == "float64" else "float32"
             task = Task(targets.label_states, exact, options=(classes, self._ignore_index))
@@ -223,8 +222,7 @@ class _ClassRows:
                 return b.xp.isnan(loss)
             return b.xp.any(b.xp.isnan(loss)) | b.xp.any(b.xp.isnan(self.class_weight))
 
-        report(b, symptom, self._faults)
-        return b.finish(loss)
+        return b.finish(checked(b, loss, symptom, self._faults))
 
     def _faults(self) -> list[Fault]:
         b, xp = self.call.backend, self.call.backend.xp

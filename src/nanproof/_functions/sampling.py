@@ -6,7 +6,7 @@ from typing import Literal
 
 from nanproof._arguments import Call, check_axis, check_flag, check_integer
 from nanproof._backends.base import Backend
-from nanproof._checks import Fault, report
+from nanproof._checks import Fault, checked
 from nanproof._dispatch import public
 from nanproof._draws import EXHAUSTED, FAN_OUT, HAS_NAN, MAX_DRAWS, NEGATIVE, NO_CLASS, WORD_PAIRS
 from nanproof._dtypes import SMALLEST_NORMAL
@@ -123,7 +123,7 @@ def _draw(
         return [Fault(name, text, first & xp.equal(code, key)) for key, text in _CAUSES.items()]
 
     if raises and count:
-        report(b, lambda: invalid, faults)
+        draws = checked(b, draws, lambda: invalid, faults)
     result = xp.where(invalid, fill, draws)
     return b.finish(xp.squeeze(result, axis=-1) if num_samples is None else result)
 

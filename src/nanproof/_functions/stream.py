@@ -7,7 +7,7 @@ import numpy as np
 
 from nanproof._arguments import Call, check_integer
 from nanproof._backends.base import Backend
-from nanproof._checks import Fault, report
+from nanproof._checks import Fault, checked
 from nanproof._dtypes import INTEGERS
 from nanproof._threefry import threefry
 from nanproof._typing import Array, ArrayLike
@@ -33,7 +33,8 @@ def seed_key(call: Call, seed: ArrayLike, like: Array) -> Array:
     else:
         wide = b.cast(own, b.index_dtype())
         bad = (wide < 0) | (wide > 2**31 - 1)
-        report(b, lambda: bad, lambda: [Fault("seed", "it must be in [0, 2**31)", bad, own)])
+        fault = Fault("seed", "it must be in [0, 2**31)", bad, own)
+        wide = checked(b, wide, lambda: bad, lambda: [fault])
         low = b.cast(wide & (2**31 - 1), b.word_dtype)
     return xp.stack([xp.zeros_like(low), low])
 

@@ -24,6 +24,7 @@ _TILE_ENTRIES = 2048
 _INTERLEAVED_ROWS = 32
 # Entries a thread holds at once. More would spill the registers of the larger kernels.
 _THREAD_ENTRIES = 8
+_BLOCK_REGISTERS, _THREAD_REGISTERS = 2**16, 255
 
 
 def prepare(request: Request, elementwise: bool) -> "Launch | None":
@@ -67,6 +68,9 @@ class Launch:
         interleaved = lead.batch_strides[-1] == ITEM_SIZES[lead.dtype] != lead.entry_stride
         self.tiling = choose_tiling(request.length, interleaved)
         self.kernel = _kernel(request.program, self.tiling)
+        # Left to choose, the assembler spills a few bytes to use fewer registers.
+        registers = min(_THREAD_REGISTERS, _BLOCK_REGISTERS // (32 * self.tiling.warps))
+        self.options = {"num_warps": self.tiling.warps, "maxnreg": registers}
         line_tiles = -(-line // self.tiling.rows)
         self.tiles = math.prod(outer) * line_tiles
         self.sizes = [request.length, line, line_tiles, *reversed(outer), *[1] * spare]
@@ -77,4 +81,4 @@ class Launch:
     def __call__(self, tensors: Sequence[Array]) -> None:
         """Run on the current device and stream."""
         with np.errstate(all="ignore"):  # Triton's interpreter computes with NumPy
-            self.kernel[(self.tiles,)](*tensors, *self.sizes, num_warps=self.tiling.warps)
+            self.kernel[(self.tiles,)](*tensors, *self.sizes, **self.options)
