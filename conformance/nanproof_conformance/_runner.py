@@ -31,6 +31,7 @@ _DISTRIBUTIONS = (
 )
 #: After this many crashes a target is given up.
 _CRASHES = 3
+_SLOWEST = ("torch/compile", "jax/")
 
 #: Is told how many calls are done, out of how many.
 Progress = Callable[[int, int], None]
@@ -71,8 +72,8 @@ class _Run:
                 found = list(pool.map(self._devices, FRAMEWORKS.values()))
                 plan = self._plan(found, problems, report.targets)
                 self.total = sum(len(own) for _, own in plan.values())
-                # The slowest goes first, so that it does not end up running alone.
-                order = sorted(plan, key=lambda name: plan[name][0].mode.name != "compile")
+                # The slowest go first, so that they do not end up running alone.
+                order = sorted(plan, key=lambda name: not name.startswith(_SLOWEST))
                 running = {name: pool.submit(self._run_target, *plan[name]) for name in order}
                 report.results = [result for name in plan for result in running[name].result()]
             finally:

@@ -76,6 +76,12 @@ def test_a_row_that_other_backends_split_is_one_kernel():
     assert_allclose(nf.log_softmax(x), wide - np.log(np.exp(wide).sum()), 1e-6)
 
 
+def test_a_subnormal_bfloat16_counts_as_zero_throughout():
+    faint = jnp.asarray([3e-39], jnp.bfloat16)
+    assert jax.jit(nf.kl_divergence)(faint, faint) == 0
+    assert jax.grad(lambda y: nf.multiply_no_nan(jnp.inf, y).sum())(faint) == 0
+
+
 def test_a_recomputed_input_gives_no_positive_log_probability():
     x = jnp.asarray(100 * normal(64, 8))
     assert (jax.jit(lambda x: nf.log_softmax(0.3 * x))(x) <= 0).all()

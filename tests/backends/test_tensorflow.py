@@ -79,6 +79,15 @@ def test_hessians_in_a_v1_graph(name):
     assert_alike(name, in_a_session)
 
 
+def test_forward_mode_through_a_division_by_a_constant():
+    logits = tf.constant([[0.0, 0.0], [-np.inf, 0.0]])
+    with tf.autodiff.ForwardAccumulator(logits, tf.eye(2)) as accumulator:
+        loss = nf.cross_entropy(logits, [0, 0])
+    assert (loss.numpy(), accumulator.jvp(loss).numpy()) == (np.inf, -0.25)
+    compiled = tf.function(lambda x: jvp(nf.xlogx, x), jit_compile=True, autograph=False)
+    assert_allclose(compiled(tf.constant(1e-30)), np.log(1e-30) + 1, 1e-6)
+
+
 def test_checks_always_asserts_in_a_v1_graph():
     with tf.Graph().as_default(), tf.compat.v1.Session() as session, nf.checks("always"):
         labels = tf.compat.v1.placeholder(tf.int32, [1])

@@ -123,3 +123,15 @@ def test_a_tensor_passed_twice_is_counted_once_for_each_use(ad):
     x = np.abs(normal(2, 4))
     (gradient,) = ad.gradients(lambda x: nf.kl_divergence(x, x), ad.array(x))
     assert_allclose(ad.numpy(gradient), 0, atol=1e-6)
+
+
+def test_a_tiny_angle_keeps_parts_that_differ_by_a_subnormal_number(fw):
+    a, b = np.float32([[1e36, 3, 1], [1e36, 2, 1.005]])
+    expected = np.hypot(*(a - b)[1:].astype(float)) / a[0]
+    assert_allclose(fw.numpy(nf.angle(fw.array(a), fw.array(b))), expected, 2e-6)
+
+
+def test_temperature_0_tells_apart_logits_that_differ_by_a_subnormal_number(ad):
+    x = ad.array([2.5e-38, 3e-38])
+    for function in (nf.softmax, ad.compile(nf.softmax)):
+        assert ad.numpy(function(x, temperature=0.0)).tolist() == [0, 1]

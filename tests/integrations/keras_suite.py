@@ -329,7 +329,7 @@ def test_files_saved_by_other_backends_and_releases_give_the_same_loss(tmp_path)
     """The backends run in turn with one folder, and each opens what the earlier ones left."""
     folder = Path(os.environ.get("NANPROOF_KERAS_FILES", tmp_path))
     showcase().save(folder / f"{keras.backend.backend()}.keras")
-    fixture = Path(__file__).with_name("fixtures") / "saved_by_0.1.0_on_torch.keras"
+    fixture = Path(__file__).with_name("fixtures") / "saved_by_0.1.0_on_jax.keras"
     x, labels = data()
     targets = np.eye(CLASSES, dtype="float32")[labels]
     for path in [fixture, *folder.glob("*.keras")]:

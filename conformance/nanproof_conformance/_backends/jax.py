@@ -83,6 +83,7 @@ def _sizes_moved(program_text: str) -> list[int]:
 
 class Jax(Backend):
     array_type = jax.Array
+    _latest_function = ""
 
     @staticmethod
     def devices() -> list[str]:
@@ -106,6 +107,9 @@ class Jax(Backend):
         return scope
 
     def program(self, function: Function, call: Call) -> Program:
+        if self._latest_function not in ("", call.function):
+            jax.clear_caches()  # or a full run holds gigabytes of compiled code
+        self._latest_function = call.function
         if self.mode == "vmap":
             function = _in_second_lane(function)
         program = _differentiated(function, call)

@@ -126,6 +126,10 @@ class Backend:
         """The same values, with no derivative."""
         return array
 
+    def divide(self, array: Array, divisor: Array) -> Array:
+        """The quotient by a divisor that is a constant, and not 0."""
+        return array / divisor
+
     def expm1(self, array: Array) -> Array:
         return self.xp.expm1(array)
 

@@ -84,6 +84,15 @@ class TensorFlowBackend(Backend):
     def constant(self, array: Array) -> Array:
         return tf.stop_gradient(array)
 
+    def divide(self, array: Array, divisor: Array) -> Array:
+        if not tensorflow_kernels.has_tangents([array]):
+            return array / divisor
+        # Forward mode multiplies the slope by the divisor with a tangent of 0, so that slope has to
+        # be 0 too. `divide_no_nan` keeps XLA from turning `0 / y / y` into `0 / (y * y)`.
+        value = tf.stop_gradient(array)
+        change = tf.where(tf.math.is_finite(value), array - value, 0)
+        return value / divisor + tf.math.divide_no_nan(change, divisor)
+
     def max(self, array: Array) -> Array:
         return tf.where(self.length(array) > 0, tf.reduce_max(array, -1, keepdims=True), 0)
 

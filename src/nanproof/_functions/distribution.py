@@ -97,7 +97,7 @@ class Categorical:
             divisor = b.constant(self._temperature)
             # A high temperature can bring a difference that would overflow back into range.
             scale = xp.where(divisor > 1, 0.25, xp.ones_like(divisor))
-            shifted = (x * scale - origin * scale) / (divisor * scale)
+            shifted = b.divide(x * scale - origin * scale, divisor * scale)
         dead = xp.equal(shifted, -math.inf) | (self._frozen & (x < self.peak))
         shifted = xp.where(dead | (self._frozen & (x <= self.peak)), 0.0, shifted)
         if self._temperature is not None:

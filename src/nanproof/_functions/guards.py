@@ -59,7 +59,7 @@ def growth(b: Backend, x: Array) -> Array:
     that is wanted does. Dividing by a constant first keeps every step in range.
     """
     value = b.constant(x)
-    return (x - value) / value
+    return b.divide(x - value, value)
 
 
 def log(b: Backend, x: Array) -> Array:
@@ -93,5 +93,5 @@ def product(b: Backend, x: Array, y: Array) -> Array:
 def gated_product(b: Backend, x: Array, gate: Array) -> Array:
     """`x * gate`, and 0 where the gate is 0. A closed gate keeps its slope if `x` is finite."""
     xp = b.xp
-    absorbed = xp.equal(gate, 0.0) & ~xp.isfinite(x)
+    absorbed = is_zero(b, gate) & ~xp.isfinite(x)
     return product(b, xp.where(absorbed, 0.0, x), gate)

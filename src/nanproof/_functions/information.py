@@ -12,6 +12,7 @@ from nanproof._functions.guards import (
     growth,
     hold,
     hold_infinite,
+    is_zero,
     log_ratio,
     with_value,
     zero_unless_nan,
@@ -159,7 +160,7 @@ def _kl_divergence(b: Backend, p: Array, q: Array, mask: Array | None) -> Array:
     if mask is not None:
         p, q = xp.where(mask, p, 0.0), xp.where(mask, q, 0.0)
     invalid = ~((p >= 0) & (q >= 0)) | (xp.isinf(p) & xp.isinf(q))
-    absent, forbidden = xp.equal(p, 0.0), xp.equal(q, 0.0) | xp.isinf(p)
+    absent, forbidden = is_zero(b, p), is_zero(b, q) | xp.isinf(p)
     fixed = invalid | absent | forbidden | xp.isinf(q)
     terms = xp.where(fixed, 0.0, p) * log_ratio(b, xp.where(fixed, 1.0, p), xp.where(fixed, 1.0, q))
     terms = xp.where(forbidden, math.inf, xp.where(xp.isinf(q), -math.inf, terms))
@@ -221,9 +222,9 @@ def _normalized_entropy(b: Backend, w: Array) -> Array:
 
     is_top = b.one_at(b.argmax(b.constant(size)), size)
     top = b.sum(xp.where(is_top, size, 0.0))
-    top = xp.where(xp.equal(top, 0.0), 1.0, top)
-    peak, skipped = b.constant(top), is_top | xp.equal(size, 0.0)
-    weights = xp.where(skipped, 0.0, size) / peak
+    top = xp.where(is_zero(b, top), 1.0, top)
+    peak, skipped = b.constant(top), is_top | is_zero(b, size)
+    weights = b.divide(xp.where(skipped, 0.0, size), peak)
     logs = log_ratio(b, xp.where(skipped, peak, size), peak)
     return Totals(b, b.sum(weights), xp.log1p(growth(b, top))).entropy(b.sum(weights * logs))
 

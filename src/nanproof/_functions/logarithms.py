@@ -73,8 +73,8 @@ def _log1mexp(b: Backend, x: Array) -> Array:
     # overflows would turn NaN.
     fixed = is_zero(b, rest) | ~xp.isfinite(at)
     moving = xp.where(fixed, 0.0, x)
-    change = (1.0 - xp.exp(moving - b.constant(moving))) * mass / xp.where(fixed, 1.0, rest)
-    return value + xp.log1p(change)
+    change = (1.0 - xp.exp(moving - b.constant(moving))) * mass
+    return value + xp.log1p(b.divide(change, xp.where(fixed, 1.0, rest)))
 
 
 def softplus_excess(b: Backend, x: Array) -> Array:

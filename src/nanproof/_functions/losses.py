@@ -340,5 +340,5 @@ def _reduce(
                 weights = weights * xp.where(counts, b.constant(factor), 0.0)
         total = xp.sum(weights)
         # Dividing first keeps the sum in range.
-        losses = losses / xp.where(total > 0, total, 1.0)
+        losses = b.divide(losses, xp.where(total > 0, total, 1.0))
     return xp.sum(losses)

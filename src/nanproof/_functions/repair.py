@@ -151,5 +151,5 @@ def _divide_no_nan(b: Backend, x: Array, y: Array) -> Array:
     fixed = zero | xp.isinf(y) | xp.isinf(value)
     y = xp.where(fixed, 1.0, y)
     # The `where` between the divisions also keeps XLA from merging them.
-    ratio = xp.where(fixed, 0.0, x / b.constant(y))
+    ratio = xp.where(fixed, 0.0, b.divide(x, b.constant(y)))
     return xp.where(fixed, value, ratio / (1.0 + growth(b, y)))

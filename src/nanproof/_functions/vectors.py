@@ -6,7 +6,7 @@ from collections.abc import Callable
 from nanproof._arguments import Call, check_axes, check_flag, check_number
 from nanproof._backends.base import Backend
 from nanproof._dispatch import public
-from nanproof._dtypes import LARGEST
+from nanproof._dtypes import LARGEST, SMALLEST_NORMAL
 from nanproof._functions.guards import (
     division_headroom,
     elementwise,
@@ -17,6 +17,9 @@ from nanproof._functions.guards import (
 )
 from nanproof._task import map_rows
 from nanproof._typing import Array, ArrayLike, Axis
+
+# Brings what a tiny angle is made of out of the subnormal range, which XLA and TensorFlow flush.
+_MAGNIFICATION = 2.0**40
 
 
 @public
@@ -97,13 +100,14 @@ class _Scaled:
 
     def __init__(self, b: Backend, x: Array) -> None:
         xp, value = b.xp, b.constant(x)
+        self._b, self._value = b, value
         self.peak = _largest_magnitude(b, x)
         self.zero = is_zero(b, self.peak)
         self.fixed = self.zero | xp.isinf(self.peak)
         limit = xp.where(xp.isinf(value), b.sign(value), zero_unless_nan(b, value))
         shrink = division_headroom(b, self.peak)
         divisor = xp.where(self.fixed, 1.0, self.peak * shrink)
-        rows = xp.where(self.fixed, limit, x * shrink / divisor)
+        rows = xp.where(self.fixed, limit, b.divide(x * shrink, divisor))
         # A reciprocal also rounds, and the largest entry has to come out as exactly 1.
         largest = xp.equal(xp.abs(value), self.peak) & ~self.fixed
         self.rows = with_value(b, xp.where(largest, b.sign(value), b.constant(rows)), rows)
@@ -112,6 +116,13 @@ class _Scaled:
 
     def direction(self) -> Array:
         return self.rows / self.length
+
+    def magnified(self) -> Array:
+        """A constant multiple of `rows`, with the small entries that they may have flushed to 0."""
+        xp, rows = self._b.xp, self._b.constant(self.rows)
+        small = (xp.abs(rows) < 1 / _MAGNIFICATION) & (self.peak > 1) & ~self.fixed
+        divisor = xp.where(small, self.peak * (1 / _MAGNIFICATION), 1.0)
+        return xp.where(small, self._value / divisor, rows * _MAGNIFICATION)
 
 
 def _sqrt(b: Backend, x: Array) -> Array:
@@ -174,4 +185,7 @@ def _angle(b: Backend, u: Array, v: Array) -> Array:
     apart, along = _norm(b, gap - middle * (0.25 * b.sum(gap * middle))), _norm(b, middle)
     zero = first.zero | second.zero
     between = 2.0 * xp.atan2(apart, xp.where(zero, 1.0, along))
-    return xp.where(zero, zero_unless_nan(b, apart) + math.pi / 2, between)
+    sliver = _norm(b, first.magnified() - second.magnified()) / b.constant(first.length)
+    tiny = sliver < SMALLEST_NORMAL[b.dtype_of(sliver)] * _MAGNIFICATION**2
+    value = xp.where(tiny, sliver * (1 / _MAGNIFICATION), b.constant(between))
+    return xp.where(zero, zero_unless_nan(b, apart) + math.pi / 2, with_value(b, value, between))

@@ -75,7 +75,9 @@ class _Rows:
             self.frozen = self.frozen | cold
             # A high temperature can bring a difference that would overflow back into range.
             before = where(temperature > 1.0, 0.25, 1.0)
-            self._scale = before, where(cold, math.inf, 1.0 / (temperature * before))
+            self._scale = before, where(cold, 1.0, 1.0 / (temperature * before))
+            # A comparison, since the difference from the peak may be flushed to 0.
+            self._lowest_live = where(cold, self._origin, -math.inf)
         self.top, self.shifted = self.shift(x)
         self.dead = self.shifted.equals(-math.inf)
         self.weight = exp(self.shifted)
@@ -97,8 +99,7 @@ class _Rows:
             return top, or_plain(shifted, gap, self.peak < math.inf) if x.varies else shifted
         before, after = self._scale
         gap = x * before - self._origin * before
-        top = top | gap.equals(0.0)  # where subnormal numbers are flushed
-        return top, where(top, 0.0, gap * after)
+        return top, where(top, 0.0, where(x < self._lowest_live, -math.inf, gap * after))
 
     def less_total(self, g: Node, terms: Node) -> Node:
         """`g - sum(terms) / total` at a top, whose term is `g`, with no cancellation."""
