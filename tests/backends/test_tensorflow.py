@@ -42,7 +42,9 @@ def jacobian(f, x):
 def in_a_session(f, x):
     with tf.Graph().as_default(), tf.compat.v1.Session() as session:
         given = tf.compat.v1.placeholder(x.dtype, [None, 4])
-        return session.run(tf.hessians(f(given), given)[0], {given: x.numpy()})
+        scale = tf.compat.v1.get_variable("scale", initializer=np.float64(2))
+        session.run(scale.initializer)
+        return session.run(tf.hessians(f(scale * given), given)[0], {given: x.numpy()})
 
 
 TRANSFORMS = {

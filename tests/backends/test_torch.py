@@ -38,9 +38,9 @@ def dual(f, x):
         return forward_ad.unpack_dual(f(forward_ad.make_dual(x, x.cos()))).tangent
 
 
-def exported(f, x):
+def exported(f, x, strict=False):
     module = type("Module", (torch.nn.Module,), {"forward": lambda _, x: f(x)})()
-    program = torch.export.export(module, (x,))
+    program = torch.export.export(module, (x,), strict=strict)
     assert "nanproof" not in str([node.target for node in program.graph.nodes])
     return torch.autograd.grad(program.module()(x), x)
 
@@ -69,6 +69,7 @@ TRANSFORMS = {
     "func.hessian": lambda f, x: torch.func.hessian(f)(x),
     "dual": dual,
     "export": exported,
+    "strict export": lambda f, x: exported(f, x, strict=True),
     "checkpoint": checkpointed,
     "make_fx": made_fx,
     "jit.trace": lambda f, x: torch.jit.trace(f, x)(2 * x),

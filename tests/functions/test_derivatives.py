@@ -119,6 +119,20 @@ def test_apply_where_guards_the_parameters_of_its_function(ad):
     assert_allclose(ad.numpy(by_scale), np.log(2), 1e-6)
 
 
+@pytest.mark.parametrize("name", CALLS)
+def test_torch_traces_a_call_and_its_backward_as_one_graph(name):
+    torch = pytest.importorskip("torch")
+    torch.compiler.reset()
+    torch.manual_seed(0)
+    arrays, found = [torch.rand(2, 4, requires_grad=True) for _ in range(2)], []
+    for function in (CALLS[name], torch.compile(CALLS[name], fullgraph=True, backend="aot_eager")):
+        value = function(*arrays)
+        found.append(
+            [value, torch.autograd.grad(value.sin().sum(), arrays, materialize_grads=True)]
+        )
+    torch.testing.assert_close(*found)
+
+
 def test_a_tensor_passed_twice_is_counted_once_for_each_use(ad):
     x = np.abs(normal(2, 4))
     (gradient,) = ad.gradients(lambda x: nf.kl_divergence(x, x), ad.array(x))

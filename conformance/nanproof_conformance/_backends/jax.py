@@ -44,9 +44,9 @@ def _devices_by_name() -> dict[str, Any]:
 
 
 def _in_second_lane(function: Function) -> Function:
-    """Map `function` over two lanes, with other rows in the first."""
+    """Map `function` over two lanes, with other, constant rows in the first."""
     return lambda *arrays: jax.vmap(function)(
-        *(jnp.stack([x[::-1] if x.ndim else x, x]) for x in arrays)
+        *(jnp.stack([jax.lax.stop_gradient(x[::-1] if x.ndim else x), x]) for x in arrays)
     )[1]
 
 

@@ -45,9 +45,9 @@ def _gradients(
 
 
 def _in_second_lane(function: Function) -> Function:
-    """Map `function` over two lanes, with other rows in the first."""
+    """Map `function` over two lanes, with other, constant rows in the first."""
     return lambda *arrays: torch.vmap(function)(
-        *(torch.stack([x.flip(0) if x.ndim else x, x]) for x in arrays)
+        *(torch.stack([(x.flip(0) if x.ndim else x).detach(), x]) for x in arrays)
     )[1]
 
 

@@ -7,6 +7,7 @@ holds only TensorFlow's own operations, and saves and loads without nanproof.
 
 from __future__ import annotations
 
+import functools
 import operator
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any
@@ -69,35 +70,39 @@ def _with_closed_form(
     axis = task.axis
     nodes = [None if t is None else _input(kind_of(b.dtype_of(t))) for t in (logits, *options)]
     form, incoming_node = getattr(programs, task.name)(task.dtype, *nodes), _input("float")
-    # What the value computes on its way, for the gradient to use again.
-    known: dict[Node, Array] = {}
 
     def as_rows(tensor: Array) -> Array:
         wide = b.cast(tensor, working(task.dtype)) if b.dtype_of(tensor) in FLOATS else tensor
-        return to_last(b, wide, axis)
+        return to_last(b, tf.stop_gradient(wide), axis)
+
+    # The gradient uses again what the value computes on its way.
+    given = zip(nodes, (logits, *options), strict=True)
+    known = {node: as_rows(tensor) for node, tensor in given if node is not None}
+    rows = _compute(b, form.value, known)
+    value = tf.squeeze(rows, -1) if task.squeeze else b.move_axis(rows, -1, axis)
+
+    def gradients(incoming: Array) -> list[Array]:
+        column = as_rows(tf.expand_dims(incoming, axis) if task.squeeze else incoming)
+        rows = _compute(b, form.gradients(incoming_node)[0], {**known, incoming_node: column})
+        first = b.cast(b.move_axis(rows, -1, axis), b.dtype_of(logits))
+        # This may be a graph of its own, whose gradient can reach none of the value's tensors.
+        x, *own = (t if t is None else tf.identity(t) for t in (logits, *options))
+        second = functools.partial(_second, b, task, [x, incoming], own)
+        return [_with_gradients(first, [x, incoming], second)]
+
+    return _with_gradients(b.cast(value, task.dtype), [logits], gradients)
+
+
+def _with_gradients(
+    value: Array, inputs: list[Array], gradients: Callable[[Array], list[Array]]
+) -> Array:
+    """`value` comes in as an argument, or TensorFlow would want gradients of v1 variables."""
 
     @tf.custom_gradient  # type: ignore[untyped-decorator]
-    def value(x: Array) -> tuple[Array, Callable[[Array], Array]]:
-        given = zip(nodes, (x, *options), strict=True)
-        known.update({node: as_rows(tensor) for node, tensor in given if node is not None})
-        rows = _compute(b, form.value, known)
-        result = tf.squeeze(rows, -1) if task.squeeze else b.move_axis(rows, -1, axis)
-        return b.cast(result, task.dtype), lambda incoming: gradient(x, incoming)
+    def attach(value: Array, *_: Array) -> tuple[Array, Callable[[Array], list[Array]]]:
+        return tf.identity(value), lambda g: [None, *gradients(tf.convert_to_tensor(g))]
 
-    def gradient(x: Array, incoming: Array) -> Array:
-        # This may be a graph of its own, whose gradient can reach none of the value's tensors.
-        x, *own = (t if t is None else tf.identity(t) for t in (x, *options))
-
-        @tf.custom_gradient  # type: ignore[untyped-decorator]
-        def first(x: Array, incoming: Array) -> tuple[Array, Callable[[Array], list[Array]]]:
-            column = as_rows(tf.expand_dims(incoming, axis) if task.squeeze else incoming)
-            rows = _compute(b, form.gradients(incoming_node)[0], {**known, incoming_node: column})
-            result = b.cast(b.move_axis(rows, -1, axis), b.dtype_of(x))
-            return result, lambda outer: _second(b, task, [x, incoming], own, outer)
-
-        return first(x, tf.convert_to_tensor(incoming))
-
-    return value(logits)
+    return attach(value, *inputs)
 
 
 def _second(

@@ -126,7 +126,9 @@ class TorchBackend(Backend):
         return torch.cumsum(array, array.ndim - 1)
 
     def matmul(self, a: Array, b: Array) -> Array:
-        if not torch.amp.is_autocast_available(a.device.type):
+        # Torch 2.11 cannot trace the question.
+        asks = a.is_meta or not torch.compiler.is_compiling()
+        if asks and not torch.amp.is_autocast_available(a.device.type):
             return a @ b
         with torch.autocast(a.device.type, enabled=False):
             return a @ b

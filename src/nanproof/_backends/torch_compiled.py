@@ -27,13 +27,16 @@ _HIGHEST_RANK = 5
 
 @torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
 def _kernels_may_run() -> bool:
-    return _kernels.cpu_kernels() is not None and not _kernels.state.suspended
+    # Traced by torch 2.11, `is_exporting` is always true.
+    if torch.compiler.is_exporting() or _kernels.state.suspended:
+        return False
+    return _kernels.cpu_kernels() is not None
 
 
 def run(task: Task, tensors: Sequence[Array | None]) -> Array | None:
     """A task's value as one operator; None if the formula should be traced."""
     lead: Array = tensors[0]
-    if task.axis is None or task.name not in _kernels.PROGRAMS or torch.compiler.is_exporting():
+    if task.axis is None or task.name not in _kernels.PROGRAMS:
         return None
     if torch._C._are_functorch_transforms_active() or forward_ad._current_level >= 0:
         return None

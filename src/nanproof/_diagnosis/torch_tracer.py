@@ -2,8 +2,10 @@
 
 import bisect
 import functools
+import inspect
 from collections.abc import Iterator
 from contextlib import contextmanager
+from types import CodeType
 from typing import Any
 
 import torch
@@ -161,7 +163,6 @@ class _Operations(TorchDispatchMode):  # type: ignore[misc]
 
 
 _MODULE_CALL = torch.nn.Module._call_impl.__code__
-_FUNCTION_APPLY = torch.autograd.Function.apply.__func__.__code__
 
 
 def _last_node_number() -> int:
@@ -192,8 +193,20 @@ def _is_recomputing() -> bool:
 def _custom_function(frames: list[Any], site: Site) -> tuple[str, Site] | None:
     """Return the name and call site of the autograd.Function whose forward is running."""
     for depth, frame in enumerate(frames if not torch.is_grad_enabled() else ()):
-        if frame.f_code is _FUNCTION_APPLY:
-            return frame.f_locals["cls"].__name__, find_site(describe(frames[depth:]), site.layer)
+        if frame.f_code.co_name == "forward" and (name := _function_named_by(frame.f_code)):
+            return name, find_site(describe(frames[depth + 1 :]), site.layer)
+    return None
+
+
+@functools.lru_cache
+def _function_named_by(forward: CodeType) -> str | None:
+    """Search the classes, since `apply` has no Python frame from torch 2.14 on."""
+    pending = torch.autograd.Function.__subclasses__()
+    while pending:
+        cls = pending.pop()
+        if getattr(inspect.unwrap(cls.forward), "__code__", None) == forward:
+            return str(cls.__name__)
+        pending += cls.__subclasses__()
     return None
 
 
