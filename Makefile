@@ -2,13 +2,16 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 
+# pip compiles nothing, so Python has to keep the bytecode of what it imports.
+unexport PYTHONDONTWRITEBYTECODE
+
 .PHONY: conformance test lint benchmark
 
 conformance: $(VENV)/.installed
 	$(BIN)/nanproof conformance $(ARGS)
 
 test: $(VENV)/.installed
-	$(BIN)/pytest -n auto --dist worksteal $(ARGS)
+	OMP_WAIT_POLICY=passive $(BIN)/pytest -n auto --dist worksteal $(ARGS)
 
 lint: $(VENV)/.installed
 	$(BIN)/ruff check .

@@ -1,3 +1,4 @@
+import gc
 import os
 import subprocess
 import sys
@@ -7,6 +8,9 @@ import pytest
 
 from frameworks import FRAMEWORKS
 from nanproof import _kernels
+
+# The frameworks make millions of objects, and collecting at the usual rate is much of the run.
+gc.set_threshold(100_000)
 
 
 @pytest.fixture(params=FRAMEWORKS)

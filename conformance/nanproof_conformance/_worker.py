@@ -4,6 +4,7 @@ It first sends the list of its backend's devices. Then it answers each pickled c
 standard input with a pickled outcome.
 """
 
+import gc
 import os
 import pickle
 import sys
@@ -13,6 +14,7 @@ from ._attempt import attempt
 
 
 def main(name: str, mode: str, device: str) -> None:
+    gc.set_threshold(100_000)  # imports and tracing make many objects, and little garbage
     # Frameworks print, so the replies get a channel of their own.
     replies = os.fdopen(os.dup(sys.stdout.fileno()), "wb")
     os.dup2(sys.stderr.fileno(), sys.stdout.fileno())

@@ -145,6 +145,7 @@ def test_a_tiny_angle_keeps_parts_that_differ_by_a_subnormal_number(fw):
     assert_allclose(fw.numpy(nf.angle(fw.array(a), fw.array(b))), expected, 2e-6)
 
 
+@pytest.mark.parametrize("ad", ["jax", "tensorflow"], indirect=True)  # they flush such numbers
 def test_temperature_0_tells_apart_logits_that_differ_by_a_subnormal_number(ad):
     x = ad.array([2.5e-38, 3e-38])
     for function in (nf.softmax, ad.compile(nf.softmax)):

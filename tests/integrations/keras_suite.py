@@ -1,5 +1,6 @@
 """Checks of nanproof.keras on the current backend. test_keras.py runs them once on each."""
 
+import gc
 import json
 import math
 import os
@@ -31,6 +32,8 @@ from nanproof.keras import (
     ReplaceNaN,
     Softmax,
 )
+
+gc.set_threshold(100_000)  # as in conftest.py, which this process skips
 
 tensor = keras.ops.convert_to_tensor
 REDUCTIONS = ["sum_over_batch_size", "mean", "mean_with_sample_weight", "sum", None]

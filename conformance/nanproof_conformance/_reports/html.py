@@ -163,14 +163,15 @@ def _body(report: Report) -> Iterator[_Markup]:
         yield _tag("h2", "Not run")
         yield _tag("ul", [_tag("li", sentence) for sentence in report.not_run])
     yield from _errors(report)
-    if report.natives:
+    graded = {result.function for result in report.natives if result.status != "not run"}
+    natives = [result for result in report.natives if result.function in graded]
+    if natives:
         yield _tag("h2", "The frameworks' own functions")
         yield _tag(
             "ul", [_tag("li", _tag("b", name), f": {text}") for name, text in GRADES.items()]
         )
-        graded = {result.function for result in report.natives if result.status != "not run"}
-        yield _matrix([result for result in report.natives if result.function in graded], native)
-    for key, results in grouped(report.results, lambda r: (r.function, r.target)).items():
+        yield _matrix(natives, native)
+    for key, results in grouped([*report.ours, *natives], lambda r: (r.function, r.target)).items():
         yield _problems(*key, results)
 
 

@@ -90,10 +90,10 @@ def _gradients(
         found = numpy_kernels.run(task, _views([*tensors, incoming]), wanted, _thread_limit(), True)
         if found is not None:
             return [_adopt(gradient) for gradient in found]
-    return formula_gradients(b, task, tensors, wanted, incoming)
+    return _formula_gradients(b, task, tensors, wanted, incoming)
 
 
-def formula_gradients(
+def _formula_gradients(
     b: Backend,
     task: Task,
     tensors: Sequence[Array | None],
