@@ -70,8 +70,15 @@ def test_values_and_gradients_are_the_formulas(launches, name, axis):
         assert_allclose(gradient[specified], formula_gradient[specified], 1e-4, 2e-5)
 
 
-@pytest.mark.parametrize("fw", ["numpy", "torch", "tensorflow"], indirect=True)
-@pytest.mark.parametrize("length", [5, 16, 300, 20004, LENGTHS[-1]])
+@pytest.mark.parametrize(
+    ("fw", "length"),
+    [
+        *((name, length) for name in FRAMEWORKS for length in (5, 16, 300, 20004)),
+        # XLA runs the longest rows unsplit, and so sums them in another order.
+        *((name, LENGTHS[-1]) for name in FRAMEWORKS if name != "jax"),
+    ],
+    indirect=["fw"],
+)
 @pytest.mark.parametrize("function", [nf.log_softmax, nf.entropy_from_logits])
 def test_a_rows_bits_depend_on_nothing_but_the_row(fw, function, length, monkeypatch):
     x = 3 * normal(max(3, min(2**18 // length, 70)), length)
