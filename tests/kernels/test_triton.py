@@ -94,6 +94,30 @@ def test_each_kernel_compiles_with_no_spill(tmp_path, capability, dtype, shape, 
     assert spills == dict.fromkeys(spills, 0)
 
 
+def test_rows_longer_than_a_block_match_the_formula_in_float64(python):
+    code = """
+        import torch, nanproof as nf
+        from unittest import mock
+        from triton.runtime.interpreter import GridExecutor as Grid
+        torch.manual_seed(0)
+        x, y = 3 * torch.randn(2, 4, 5001)
+        x[1, ::2], x[2], x[3, [7, 5000]] = -torch.inf, -torch.inf, torch.inf
+        calls = [nf.softmax, nf.log_softmax, nf.logsumexp, nf.entropy_from_logits]
+        calls.append(lambda x: nf.kl_divergence_from_logits(x, y))
+        calls.append(lambda x: nf.cross_entropy(x, [5000, 1, -100, 7], reduction="none"))
+        def run(call, x):
+            value = call(x.requires_grad_())
+            weights = torch.arange(value.numel()).reshape(value.shape).cos().to(x.dtype)
+            return value.double(), torch.autograd.grad(value, x, weights)[0].double()
+        with mock.patch.object(Grid, "__call__", autospec=True, side_effect=Grid.__call__) as spy:
+            for call in calls:  # no Triton kernel serves float64
+                found, expected = run(call, x.clone()), run(call, x.double())
+                torch.testing.assert_close(found, expected, rtol=1e-5, atol=1e-5)
+        print(spy.call_count)
+    """
+    assert python(code, **INTERPRETED) == "12"
+
+
 def test_a_kernel_that_fails_warns_once_and_leaves_the_formula(python):
     code = """
         import warnings, torch, nanproof as nf
