@@ -1,8 +1,8 @@
 """Right values and right gradients at the edges, on NumPy, PyTorch, TensorFlow and JAX."""
 
-from nanproof._checks import checks
+from nanproof._calls.checks import checks
+from nanproof._calls.dispatch import array_namespace
 from nanproof._diagnosis import Explanation, check_finite, explain
-from nanproof._dispatch import array_namespace
 from nanproof._functions.attention import attention
 from nanproof._functions.filters import filter_logits
 from nanproof._functions.information import (

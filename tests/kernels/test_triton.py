@@ -6,9 +6,9 @@ from importlib.util import find_spec
 
 import pytest
 
+from nanproof._core.op import Task
 from nanproof._functions import information, losses, softmax
 from nanproof._kernels.request import contiguous, make_request
-from nanproof._task import Task
 
 pytestmark = pytest.mark.skipif(
     not (find_spec("triton") and find_spec("torch")), reason="needs triton and torch"

@@ -5,9 +5,9 @@ from typing import Any
 import array_api_compat
 import numpy as np
 
-from nanproof._backends.base import Backend
-from nanproof._host import refuse
-from nanproof._typing import Array, Namespace
+from nanproof._core.backend import Backend
+from nanproof._core.host import refuse
+from nanproof._core.typing import Array, Namespace
 
 
 class ArrayApiBackend(Backend):

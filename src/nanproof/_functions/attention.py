@@ -3,7 +3,7 @@
 import math
 from typing import Literal
 
-from nanproof._arguments import (
+from nanproof._calls.arguments import (
     Call,
     broadcast_shape,
     check_broadcasts_to,
@@ -12,12 +12,12 @@ from nanproof._arguments import (
     is_number,
     same_size,
 )
-from nanproof._backends.base import Backend
-from nanproof._dispatch import public
-from nanproof._functions.guards import hold_infinite, zero_unless_nan
+from nanproof._calls.dispatch import public
+from nanproof._core.backend import Backend
+from nanproof._core.op import Task, with_rank
+from nanproof._core.typing import Array, ArrayLike, Shape
+from nanproof._formulas.guards import hold_infinite, zero_unless_nan
 from nanproof._functions.softmax import softmax
-from nanproof._task import Task, with_rank
-from nanproof._typing import Array, ArrayLike, Shape
 
 
 @public

@@ -2,13 +2,13 @@
 
 import math
 
-from nanproof._arguments import Call, check_axis, check_integer, check_number
-from nanproof._backends.base import Backend
-from nanproof._dispatch import public
-from nanproof._functions.distribution import Categorical
-from nanproof._functions.guards import hold_infinite
-from nanproof._task import map_rows
-from nanproof._typing import Array, ArrayLike
+from nanproof._calls.arguments import Call, check_axis, check_integer, check_number
+from nanproof._calls.dispatch import public
+from nanproof._core.backend import Backend
+from nanproof._core.op import map_rows
+from nanproof._core.typing import Array, ArrayLike
+from nanproof._formulas.categorical import Categorical
+from nanproof._formulas.guards import hold_infinite
 
 
 @public

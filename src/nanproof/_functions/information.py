@@ -3,11 +3,14 @@
 import math
 from typing import Literal
 
-from nanproof._arguments import Call, check_axes, check_choice, check_flag
-from nanproof._backends.base import Backend
-from nanproof._dispatch import public
-from nanproof._functions.distribution import Categorical, Totals
-from nanproof._functions.guards import (
+from nanproof._calls.arguments import Call, check_axes, check_choice, check_flag
+from nanproof._calls.dispatch import public
+from nanproof._core.backend import Backend
+from nanproof._core.op import map_rows
+from nanproof._core.series import exp_remainder
+from nanproof._core.typing import Array, ArrayLike, Axis
+from nanproof._formulas.categorical import Categorical, Totals
+from nanproof._formulas.guards import (
     division_headroom,
     growth,
     hold,
@@ -19,9 +22,6 @@ from nanproof._functions.guards import (
 )
 from nanproof._functions.logarithms import x_log_x
 from nanproof._functions.softmax import over_logits
-from nanproof._series import exp_remainder
-from nanproof._task import map_rows
-from nanproof._typing import Array, ArrayLike, Axis
 
 
 @public

@@ -2,10 +2,10 @@
 
 import math
 
-from nanproof._backends.base import Backend
-from nanproof._dispatch import public
-from nanproof._functions.guards import elementwise, hold_infinite, is_zero, log, product
-from nanproof._typing import Array, ArrayLike
+from nanproof._calls.dispatch import public
+from nanproof._core.backend import Backend
+from nanproof._core.typing import Array, ArrayLike
+from nanproof._formulas.guards import elementwise, hold_infinite, is_zero, log, product
 
 
 @public

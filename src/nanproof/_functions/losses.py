@@ -5,18 +5,18 @@ from typing import Literal
 
 import numpy as np
 
-from nanproof._arguments import Call, check_axis, check_choice, check_integer, check_number
-from nanproof._backends.base import Backend
-from nanproof._checks import Fault, checked
-from nanproof._dispatch import public
-from nanproof._dtypes import FLOATS
+from nanproof._calls.arguments import Call, check_axis, check_choice, check_integer, check_number
+from nanproof._calls.checks import Fault, checked
+from nanproof._calls.dispatch import public
+from nanproof._core.backend import Backend
+from nanproof._core.dtypes import FLOATS
+from nanproof._core.op import Task
+from nanproof._core.typing import Array, ArrayLike
+from nanproof._formulas.categorical import Categorical
+from nanproof._formulas.guards import gated_product, hold_infinite, product
 from nanproof._functions import targets
-from nanproof._functions.distribution import Categorical
-from nanproof._functions.guards import gated_product, hold_infinite, product
 from nanproof._functions.logarithms import softplus_excess
 from nanproof._functions.targets import EXCLUDED, INVALID
-from nanproof._task import Task
-from nanproof._typing import Array, ArrayLike
 
 Reduction = Literal["mean", "sum", "none"]
 _REDUCTIONS = ("mean", "sum", "none")

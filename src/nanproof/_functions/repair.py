@@ -5,13 +5,13 @@ from collections.abc import Callable
 
 import numpy as np
 
-from nanproof._arguments import Call, broadcast_shape, check_broadcasts_to
-from nanproof._backends.base import Backend
-from nanproof._dispatch import public
-from nanproof._dtypes import FLOATS, LARGEST
-from nanproof._functions.guards import elementwise, gated_product, growth, hold_infinite, is_zero
-from nanproof._task import Task
-from nanproof._typing import Array, ArrayLike
+from nanproof._calls.arguments import Call, broadcast_shape, check_broadcasts_to
+from nanproof._calls.dispatch import public
+from nanproof._core.backend import Backend
+from nanproof._core.dtypes import FLOATS, LARGEST
+from nanproof._core.op import Task
+from nanproof._core.typing import Array, ArrayLike
+from nanproof._formulas.guards import elementwise, gated_product, growth, hold_infinite, is_zero
 
 
 @public

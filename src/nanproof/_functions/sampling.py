@@ -4,17 +4,25 @@ import math
 from collections.abc import Callable
 from typing import Literal
 
-from nanproof._arguments import Call, check_axis, check_flag, check_integer
-from nanproof._backends.base import Backend
-from nanproof._checks import Fault, checked
-from nanproof._dispatch import public
-from nanproof._draws import EXHAUSTED, FAN_OUT, HAS_NAN, MAX_DRAWS, NEGATIVE, NO_CLASS, WORD_PAIRS
-from nanproof._dtypes import SMALLEST_NORMAL
-from nanproof._functions.distribution import Categorical
+from nanproof._calls.arguments import Call, check_axis, check_flag, check_integer
+from nanproof._calls.checks import Fault, checked
+from nanproof._calls.dispatch import public
+from nanproof._core.backend import Backend
+from nanproof._core.draws import (
+    EXHAUSTED,
+    FAN_OUT,
+    HAS_NAN,
+    MAX_DRAWS,
+    NEGATIVE,
+    NO_CLASS,
+    WORD_PAIRS,
+)
+from nanproof._core.dtypes import SMALLEST_NORMAL
+from nanproof._core.op import Task, to_last, with_rank
+from nanproof._core.typing import Array, ArrayLike
+from nanproof._formulas.categorical import Categorical
 from nanproof._functions.filters import checked_filters, survivors
 from nanproof._functions.stream import random_words, seed_key, top_bits
-from nanproof._task import Task, to_last, with_rank
-from nanproof._typing import Array, ArrayLike
 
 _CAUSES = {
     HAS_NAN: "it holds a NaN",

@@ -2,14 +2,14 @@
 
 from collections.abc import Callable
 
-from nanproof._arguments import Call, check_axes, check_flag
-from nanproof._backends.base import Backend
-from nanproof._backends.numpy import NUMPY
-from nanproof._dispatch import backend_of, public
-from nanproof._dtypes import working
-from nanproof._functions.distribution import Categorical
-from nanproof._task import Task, map_rows
-from nanproof._typing import Array, ArrayLike, Axis
+from nanproof._backends.numpy.backend import NUMPY
+from nanproof._calls.arguments import Call, check_axes, check_flag
+from nanproof._calls.dispatch import backend_of, public
+from nanproof._core.backend import Backend
+from nanproof._core.dtypes import working
+from nanproof._core.op import Task, map_rows
+from nanproof._core.typing import Array, ArrayLike, Axis
+from nanproof._formulas.categorical import Categorical
 
 
 @public

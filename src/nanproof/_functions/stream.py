@@ -5,12 +5,12 @@ It is part of the released API, as `docs/sampling.md` defines it.
 
 import numpy as np
 
-from nanproof._arguments import Call, check_integer
-from nanproof._backends.base import Backend
-from nanproof._checks import Fault, checked
-from nanproof._dtypes import INTEGERS
-from nanproof._threefry import threefry
-from nanproof._typing import Array, ArrayLike
+from nanproof._calls.arguments import Call, check_integer
+from nanproof._calls.checks import Fault, checked
+from nanproof._core.backend import Backend
+from nanproof._core.dtypes import INTEGERS
+from nanproof._core.threefry import threefry
+from nanproof._core.typing import Array, ArrayLike
 
 
 def seed_key(call: Call, seed: ArrayLike, like: Array) -> Array:

@@ -3,11 +3,11 @@
 import math
 from typing import Any
 
-from nanproof._arguments import Call, check_broadcasts_to, same_shape
-from nanproof._backends.base import Backend
-from nanproof._checks import Fault
-from nanproof._dtypes import FLOATS
-from nanproof._typing import Array, Shape
+from nanproof._calls.arguments import Call, check_broadcasts_to, same_shape
+from nanproof._calls.checks import Fault
+from nanproof._core.backend import Backend
+from nanproof._core.dtypes import FLOATS
+from nanproof._core.typing import Array, Shape
 
 # A row's *state* is its class index (0 if its target holds probabilities), or one of these.
 EXCLUDED, INVALID = -1, -2

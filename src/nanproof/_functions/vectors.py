@@ -3,11 +3,13 @@
 import math
 from collections.abc import Callable
 
-from nanproof._arguments import Call, check_axes, check_flag, check_number
-from nanproof._backends.base import Backend
-from nanproof._dispatch import public
-from nanproof._dtypes import LARGEST, SMALLEST_NORMAL
-from nanproof._functions.guards import (
+from nanproof._calls.arguments import Call, check_axes, check_flag, check_number
+from nanproof._calls.dispatch import public
+from nanproof._core.backend import Backend
+from nanproof._core.dtypes import LARGEST, SMALLEST_NORMAL
+from nanproof._core.op import map_rows
+from nanproof._core.typing import Array, ArrayLike, Axis
+from nanproof._formulas.guards import (
     division_headroom,
     elementwise,
     hold_infinite,
@@ -15,8 +17,6 @@ from nanproof._functions.guards import (
     with_value,
     zero_unless_nan,
 )
-from nanproof._task import map_rows
-from nanproof._typing import Array, ArrayLike, Axis
 
 # Brings what a tiny angle is made of out of the subnormal range, which XLA and TensorFlow flush.
 _MAGNIFICATION = 2.0**40

@@ -7,12 +7,13 @@ from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
-from nanproof._dtypes import FLOATS, working
-from nanproof._kernels import ITEM_SIZES, Layout, programs
-from nanproof._kernels.graph import Kind, Node, Program
+from nanproof._core.dtypes import FLOATS, working
+from nanproof._core.graph import Kind, Node, Program
+from nanproof._formulas import closed_forms as programs
+from nanproof._kernels import ITEM_SIZES, Layout
 
 if TYPE_CHECKING:
-    from nanproof._task import Task
+    from nanproof._core.op import Task
 
 
 class Operand(NamedTuple):

@@ -6,8 +6,8 @@ from typing import TypeVar
 
 import keras
 
-from nanproof._arguments import check_integer
-from nanproof._typing import Axis
+from nanproof._calls.arguments import check_integer
+from nanproof._core.typing import Axis
 
 _Class = TypeVar("_Class", bound=type)
 

@@ -6,8 +6,8 @@ from typing import Any
 import keras
 
 import nanproof as nf
-from nanproof._arguments import check_number
-from nanproof._typing import Axis
+from nanproof._calls.arguments import check_number
+from nanproof._core.typing import Axis
 from nanproof.keras._config import axes, register
 from nanproof.keras._masks import get_keras_mask, with_rank
 

@@ -7,15 +7,15 @@ import keras
 from keras import ops
 
 import nanproof as nf
-from nanproof._arguments import (
+from nanproof._calls.arguments import (
     check_axis,
     check_broadcasts_to,
     check_flag,
     check_integer,
     check_number,
 )
+from nanproof._core.typing import Shape
 from nanproof._functions.targets import holds_indices, without
-from nanproof._typing import Shape
 from nanproof.keras._config import register
 from nanproof.keras._masks import get_keras_mask, set_keras_mask, with_rank
 

@@ -5,9 +5,9 @@ from typing import Any, Literal
 import keras
 
 import nanproof as nf
-from nanproof._arguments import check_choice
+from nanproof._calls.arguments import check_choice
+from nanproof._core.typing import Axis
 from nanproof._functions.information import WEIGHT_ENTROPY_MODES
-from nanproof._typing import Axis
 from nanproof.keras._config import axes, finite_number, register
 
 

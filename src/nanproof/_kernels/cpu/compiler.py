@@ -12,9 +12,9 @@ import numba
 from numba import types
 from numba.extending import intrinsic
 
+from nanproof._core.graph import Program
 from nanproof._kernels import PLANS_KEPT
 from nanproof._kernels.cpu.emitter import Emitter, Variant
-from nanproof._kernels.graph import Program
 
 _lock = threading.RLock()
 _recipes: dict[str, tuple[Program, Variant]] = {}

@@ -12,12 +12,12 @@ from typing import NamedTuple
 from llvmlite import ir
 from numba.core import cgutils
 
+from nanproof._core.graph import Node, Program, row_values_in, walk
 from nanproof._kernels.cpu import job
 from nanproof._kernels.cpu.memory import Memory, Spacing
 from nanproof._kernels.cpu.stage import Stage
 from nanproof._kernels.cpu.totals import Total
 from nanproof._kernels.cpu.vectors import I1, I32, I64, IR, LANES, Vectors, filled, lane_numbers
-from nanproof._kernels.graph import Node, Program, row_values_in, walk
 
 # Plain additions before a sum's rounding error is set aside, in each lane.
 _BLOCK = 16

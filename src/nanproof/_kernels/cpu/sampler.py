@@ -10,12 +10,12 @@ import numpy as np
 from numba import types
 from numba.extending import intrinsic
 
-from nanproof._draws import EXHAUSTED, FAN_OUT, HAS_NAN, NO_CLASS, WORD_PAIRS
-from nanproof._dtypes import SMALLEST_NORMAL
+from nanproof._core.draws import EXHAUSTED, FAN_OUT, HAS_NAN, NO_CLASS, WORD_PAIRS
+from nanproof._core.dtypes import SMALLEST_NORMAL
+from nanproof._core.threefry import threefry
+from nanproof._core.typing import Array
 from nanproof._kernels.cpu.compiler import with_cache
 from nanproof._kernels.cpu.vectors import I32, IR
-from nanproof._threefry import threefry
-from nanproof._typing import Array
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 _BUCKETS = 1024

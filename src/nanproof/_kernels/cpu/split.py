@@ -9,8 +9,8 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from nanproof._core.graph import START, Program
 from nanproof._kernels.cpu.launch import Launch, Threads
-from nanproof._kernels.graph import START, Program
 from nanproof._kernels.request import Operand, Request, contiguous
 
 LONGEST_WHOLE_ROW = 2**19

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple, TypeAlias
 from llvmlite import ir
 from numba.core import cgutils
 
-from nanproof._dtypes import SMALLEST_NORMAL
+from nanproof._core.dtypes import SMALLEST_NORMAL
 
 IR: TypeAlias = Any
 

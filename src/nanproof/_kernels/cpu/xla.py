@@ -16,12 +16,12 @@ from llvmlite import binding, ir
 from numba import types
 from numba.extending import intrinsic
 
+from nanproof._core.typing import Array
 from nanproof._kernels.cpu import job
 from nanproof._kernels.cpu.compiler import with_cache
 from nanproof._kernels.cpu.launch import Launch
 from nanproof._kernels.cpu.split import SplitLaunch
 from nanproof._kernels.cpu.vectors import I64, IR
-from nanproof._typing import Array
 
 # Where fields stand in the structures of XLA's c_api.h at this version, in 8-byte words.
 _API_MAJOR, _API_MINOR = 0, 3

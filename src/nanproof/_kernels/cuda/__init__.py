@@ -10,11 +10,11 @@ from typing import Any
 import numpy as np
 import triton
 
+from nanproof._core.graph import Program
+from nanproof._core.typing import Array
 from nanproof._kernels import ITEM_SIZES
 from nanproof._kernels.cuda.source import OUTER_AXES, Tiling, write_source
-from nanproof._kernels.graph import Program
 from nanproof._kernels.request import Request, merge_batch
-from nanproof._typing import Array
 
 # A row is one block's work, and its sums are not compensated.
 _LONGEST_ROW = 2**20

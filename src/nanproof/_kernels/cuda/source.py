@@ -7,7 +7,7 @@ block are read once and stay in registers. Longer rows are read again, from the 
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from nanproof._kernels.graph import Node, Program, row_values_in
+from nanproof._core.graph import Node, Program, row_values_in
 
 OUTER_AXES = 3
 

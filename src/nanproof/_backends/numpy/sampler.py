@@ -10,11 +10,11 @@ from typing import Any
 import numpy as np
 
 from nanproof import _kernels
-from nanproof._backends import numpy_kernels
-from nanproof._dtypes import working
-from nanproof._kernels import programs
-from nanproof._task import Task
-from nanproof._typing import Array
+from nanproof._backends.numpy import kernels as numpy_kernels
+from nanproof._core.dtypes import working
+from nanproof._core.op import Task
+from nanproof._core.typing import Array
+from nanproof._formulas import closed_forms as programs
 
 _CHUNK_ENTRIES = 2**17
 

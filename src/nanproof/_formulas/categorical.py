@@ -7,10 +7,10 @@ is found by index: `x == max(x)` is wrong at ties, and unreliable once a compile
 
 import math
 
-from nanproof._backends.base import Backend
-from nanproof._dtypes import LOWEST_EXPONENT, SMALLEST_NORMAL
-from nanproof._functions.guards import growth, zero_unless_nan
-from nanproof._typing import Array
+from nanproof._core.backend import Backend
+from nanproof._core.dtypes import LOWEST_EXPONENT, SMALLEST_NORMAL
+from nanproof._core.typing import Array
+from nanproof._formulas.guards import growth, zero_unless_nan
 
 
 class Totals:

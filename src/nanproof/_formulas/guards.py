@@ -6,11 +6,11 @@ NaN. So a formula first swaps its singular inputs for harmless ones, then select
 
 from collections.abc import Callable
 
-from nanproof._arguments import Call
-from nanproof._backends.base import Backend
-from nanproof._dtypes import LARGEST, SMALLEST_NORMAL
-from nanproof._task import Task
-from nanproof._typing import Array, ArrayLike
+from nanproof._calls.arguments import Call
+from nanproof._core.backend import Backend
+from nanproof._core.dtypes import LARGEST, SMALLEST_NORMAL
+from nanproof._core.op import Task
+from nanproof._core.typing import Array, ArrayLike
 
 
 def elementwise(formula: Callable[..., Array], **operands: ArrayLike) -> Array:

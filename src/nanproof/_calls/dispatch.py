@@ -10,9 +10,9 @@ from typing import TypeVar
 
 import numpy as np
 
-from nanproof._backends.base import Backend
-from nanproof._backends.numpy import NUMPY
-from nanproof._typing import ArrayLike, Namespace
+from nanproof._backends.numpy.backend import NUMPY
+from nanproof._core.backend import Backend
+from nanproof._core.typing import ArrayLike, Namespace
 
 _Function = TypeVar("_Function", bound=Callable[..., object])
 _HOST_TYPES = (np.ndarray, float, int, list, tuple, np.generic)
@@ -30,17 +30,17 @@ def backend_of(value: object) -> Backend | None:
         return None
     torch = sys.modules.get("torch")
     if torch is not None and isinstance(value, torch.Tensor):
-        from nanproof._backends.torch import TORCH
+        from nanproof._backends.torch.backend import TORCH
 
         return TORCH
     jax = sys.modules.get("jax")
     if jax is not None and isinstance(value, jax.Array):
-        from nanproof._backends.jax import JAX
+        from nanproof._backends.jax.backend import JAX
 
         return JAX
     tf = sys.modules.get("tensorflow")
     if tf is not None and tf.is_tensor(value):
-        from nanproof._backends.tensorflow import TENSORFLOW
+        from nanproof._backends.tensorflow.backend import TENSORFLOW
 
         return TENSORFLOW
     from nanproof._backends.array_api import array_api_backend

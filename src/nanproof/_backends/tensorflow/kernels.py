@@ -10,12 +10,12 @@ import tensorflow as tf
 from tensorflow.python.eager import forwardprop_util, record
 
 from nanproof import _kernels
-from nanproof._backends import numpy_kernels
-from nanproof._typing import Array
+from nanproof._backends.numpy import kernels as numpy_kernels
+from nanproof._core.typing import Array
 
 if TYPE_CHECKING:
-    from nanproof._backends.base import Backend
-    from nanproof._task import Task
+    from nanproof._core.backend import Backend
+    from nanproof._core.op import Task
 
 
 def run(b: Backend, task: Task, tensors: Sequence[Array | None]) -> Array | None:

@@ -6,11 +6,11 @@ from collections.abc import Mapping, Sequence
 
 import numpy as np
 
-from nanproof._backends.numpy import NUMPY
-from nanproof._dispatch import common_backend
-from nanproof._dtypes import FLOATS, INTEGERS, LARGEST, promote, working
-from nanproof._host import host_array, refuse
-from nanproof._typing import Array, ArrayLike, Axis, Shape
+from nanproof._backends.numpy.backend import NUMPY
+from nanproof._calls.dispatch import common_backend
+from nanproof._core.dtypes import FLOATS, INTEGERS, LARGEST, promote, working
+from nanproof._core.host import host_array, refuse
+from nanproof._core.typing import Array, ArrayLike, Axis, Shape
 
 _NUMBERS = (float, int, np.floating, np.integer)
 

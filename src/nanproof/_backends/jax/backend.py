@@ -10,13 +10,13 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from nanproof._backends import jax_kernels
-from nanproof._backends.base import Backend
-from nanproof._dtypes import FLOATS
-from nanproof._typing import Array, ArrayLike
+from nanproof._backends.jax import kernels as jax_kernels
+from nanproof._core.backend import Backend
+from nanproof._core.dtypes import FLOATS
+from nanproof._core.typing import Array, ArrayLike
 
 if TYPE_CHECKING:
-    from nanproof._task import Task
+    from nanproof._core.op import Task
 
 
 class JaxBackend(Backend):

@@ -12,10 +12,10 @@ from typing import TYPE_CHECKING, Any
 import torch
 
 from nanproof import _kernels
-from nanproof._typing import Array
+from nanproof._core.typing import Array
 
 if TYPE_CHECKING:
-    from nanproof._task import Task
+    from nanproof._core.op import Task
 
 _HUGE_PAGE = 2**21
 # From this size, glibc maps fresh memory for each allocation.
@@ -40,7 +40,7 @@ def launcher(
 
 
 def run_sampler(task: Task, tensors: Sequence[Array | None]) -> Array | None:
-    from nanproof._backends import numpy_sampler
+    from nanproof._backends.numpy import sampler as numpy_sampler
 
     lead: Array = tensors[0]
     keeps_values = task.name == "filter_logits"

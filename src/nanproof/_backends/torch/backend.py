@@ -11,14 +11,15 @@ import numpy as np
 import torch
 
 from nanproof import _kernels
-from nanproof._backends import torch_attention, torch_kernels
-from nanproof._backends.base import Backend
-from nanproof._dtypes import FLOATS
-from nanproof._host import refuse
-from nanproof._typing import Array, ArrayLike
+from nanproof._backends.torch import attention as torch_attention
+from nanproof._backends.torch import kernels as torch_kernels
+from nanproof._core.backend import Backend
+from nanproof._core.dtypes import FLOATS
+from nanproof._core.host import refuse
+from nanproof._core.typing import Array, ArrayLike
 
 if TYPE_CHECKING:
-    from nanproof._task import Task
+    from nanproof._core.op import Task
 
 _NAMES = {d: str(d).rpartition(".")[2] for d in vars(torch).values() if isinstance(d, torch.dtype)}
 _FLOATS = {dtype: name for dtype, name in _NAMES.items() if name in FLOATS}
@@ -82,7 +83,7 @@ class TorchBackend(Backend):
         result = None
         if torch.compiler.is_compiling():
             if torch.compiler.is_dynamo_compiling():
-                from nanproof._backends import torch_compiled
+                from nanproof._backends.torch import compiled as torch_compiled
 
                 result = torch_compiled.run(task, arrays)
         elif task.name in _kernels.TASKS and torch_kernels.unobserved():

@@ -7,12 +7,12 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from nanproof._dtypes import FLOATS
-from nanproof._host import host_array, refuse
-from nanproof._typing import Array, ArrayLike, Namespace, Shape
+from nanproof._core.dtypes import FLOATS
+from nanproof._core.host import host_array, refuse
+from nanproof._core.typing import Array, ArrayLike, Namespace, Shape
 
 if TYPE_CHECKING:
-    from nanproof._task import Task
+    from nanproof._core.op import Task
 
 
 class Backend:

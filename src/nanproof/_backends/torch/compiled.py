@@ -12,10 +12,10 @@ import torch
 from torch.autograd import forward_ad
 
 from nanproof import _kernels
-from nanproof._backends import torch_kernels
-from nanproof._backends.torch import TORCH
-from nanproof._task import Task
-from nanproof._typing import Array
+from nanproof._backends.torch import kernels as torch_kernels
+from nanproof._backends.torch.backend import TORCH
+from nanproof._core.op import Task
+from nanproof._core.typing import Array
 
 _SLOTS = 6  # autograd does not follow a list of optional tensors
 _ARGUMENTS = "str formula, str dtype, int axis, bool squeeze, int count, " + ", ".join(

@@ -9,12 +9,12 @@ import array_api_compat.numpy
 import numpy as np
 
 from nanproof import _kernels
-from nanproof._backends import numpy_kernels
-from nanproof._backends.base import Backend
-from nanproof._typing import Array, ArrayLike
+from nanproof._backends.numpy import kernels as numpy_kernels
+from nanproof._core.backend import Backend
+from nanproof._core.typing import Array, ArrayLike
 
 if TYPE_CHECKING:
-    from nanproof._task import Task
+    from nanproof._core.op import Task
 
 # `dtype.name` takes microseconds.
 _COMMON_FLOATS = {np.dtype(name): name for name in ("float32", "float64")}

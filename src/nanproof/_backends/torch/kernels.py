@@ -14,12 +14,13 @@ import torch
 from torch.autograd import forward_ad
 
 from nanproof import _kernels
-from nanproof._backends import torch_cpu, torch_triton
-from nanproof._typing import Array
+from nanproof._backends.torch import cpu as torch_cpu
+from nanproof._backends.torch import triton as torch_triton
+from nanproof._core.typing import Array
 
 if TYPE_CHECKING:
-    from nanproof._backends.base import Backend
-    from nanproof._task import Task
+    from nanproof._core.backend import Backend
+    from nanproof._core.op import Task
 
 PLAIN_TYPES = (torch.Tensor, torch.nn.Parameter)
 

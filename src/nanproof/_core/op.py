@@ -5,11 +5,11 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from nanproof._dtypes import FLOATS, HALF_OVERFLOW, working
-from nanproof._typing import Array
+from nanproof._core.dtypes import FLOATS, HALF_OVERFLOW, working
+from nanproof._core.typing import Array
 
 if TYPE_CHECKING:
-    from nanproof._backends.base import Backend
+    from nanproof._core.backend import Backend
 
 
 class Task(NamedTuple):

@@ -18,12 +18,12 @@ from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir
 
 from nanproof import _kernels
+from nanproof._core.typing import Array
 from nanproof._kernels.request import contiguous, make_request
-from nanproof._typing import Array
 
 if TYPE_CHECKING:
-    from nanproof._backends.base import Backend
-    from nanproof._task import Task
+    from nanproof._core.backend import Backend
+    from nanproof._core.op import Task
 
 _TARGET = "nanproof_kernel"
 # A traced array smaller than this is better left for XLA to fuse with its neighbours.

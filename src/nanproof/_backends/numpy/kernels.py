@@ -10,10 +10,10 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from nanproof import _kernels
-from nanproof._typing import Array
+from nanproof._core.typing import Array
 
 if TYPE_CHECKING:
-    from nanproof._task import Task
+    from nanproof._core.op import Task
 
 _CACHE_LINE = 64
 # Smaller results are not worth aligning for speed.
@@ -31,7 +31,7 @@ def value(
         results = run(task, arrays, None, thread_limit, always_align)
         return None if results is None else results[0]
     if task.name in _kernels.SAMPLERS:
-        from nanproof._backends import numpy_sampler
+        from nanproof._backends.numpy import sampler as numpy_sampler
 
         return numpy_sampler.run(task, arrays, thread_limit)
     return None

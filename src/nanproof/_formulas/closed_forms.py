@@ -9,9 +9,8 @@ import math
 from collections.abc import Callable
 from typing import NamedTuple, TypeAlias
 
-from nanproof._dtypes import HALF_OVERFLOW, LARGEST, SMALLEST_NORMAL, working
-from nanproof._functions.targets import EXCLUDED, INVALID
-from nanproof._kernels.graph import (
+from nanproof._core.dtypes import HALF_OVERFLOW, LARGEST, SMALLEST_NORMAL, working
+from nanproof._core.graph import (
     POSITION,
     Node,
     exp,
@@ -27,7 +26,8 @@ from nanproof._kernels.graph import (
     take,
     where,
 )
-from nanproof._series import exp_remainder
+from nanproof._core.series import exp_remainder
+from nanproof._functions.targets import EXCLUDED, INVALID
 
 Option: TypeAlias = Node | None
 

@@ -15,17 +15,17 @@ from typing import TYPE_CHECKING, Any
 import tensorflow as tf
 
 from nanproof import _kernels
-from nanproof._backends import tensorflow_kernels
-from nanproof._dtypes import FLOATS, working
-from nanproof._kernels import programs
-from nanproof._kernels.graph import Kind, Node
+from nanproof._backends.tensorflow import kernels as tensorflow_kernels
+from nanproof._core.dtypes import FLOATS, working
+from nanproof._core.graph import Kind, Node
+from nanproof._core.op import to_last
+from nanproof._core.typing import Array
+from nanproof._formulas import closed_forms as programs
 from nanproof._kernels.request import kind_of
-from nanproof._task import to_last
-from nanproof._typing import Array
 
 if TYPE_CHECKING:
-    from nanproof._backends.base import Backend
-    from nanproof._task import Task
+    from nanproof._core.backend import Backend
+    from nanproof._core.op import Task
 
 _TASKS = ("softmax", "log_softmax", "logsumexp", "entropy_from_logits", "cross_entropy")
 

@@ -7,10 +7,10 @@ from typing import Literal, NamedTuple
 
 import numpy as np
 
-from nanproof._arguments import check_choice
-from nanproof._backends.base import Backend
-from nanproof._dtypes import FLOATS
-from nanproof._typing import Array
+from nanproof._calls.arguments import check_choice
+from nanproof._core.backend import Backend
+from nanproof._core.dtypes import FLOATS
+from nanproof._core.typing import Array
 
 
 # A thread-local, because torch.compile cannot trace a ContextVar.

@@ -13,7 +13,7 @@ from typing import Any
 import torch
 
 from nanproof import _kernels
-from nanproof._typing import Array
+from nanproof._core.typing import Array
 
 _failed = False
 

@@ -15,7 +15,7 @@ import ml_dtypes
 import numpy as np
 import tensorflow as tf
 
-from nanproof._typing import Array, ArrayLike, Axis
+from nanproof._core.typing import Array, ArrayLike, Axis
 
 e, inf, nan, pi, newaxis = math.e, math.inf, math.nan, math.pi, None
 

@@ -5,7 +5,7 @@ from typing import Any, NoReturn
 
 import numpy as np
 
-from nanproof._typing import ArrayLike
+from nanproof._core.typing import ArrayLike
 
 
 def refuse(name: str, kind: str, remedy: str = "pass a dense array of real numbers") -> NoReturn:

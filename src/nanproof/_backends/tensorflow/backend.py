@@ -9,14 +9,16 @@ from typing import TYPE_CHECKING, Any
 import tensorflow as tf
 
 from nanproof import _kernels
-from nanproof._backends import tensorflow_graphs, tensorflow_kernels, tensorflow_namespace
-from nanproof._backends.base import Backend
-from nanproof._dtypes import FLOATS
-from nanproof._host import refuse
-from nanproof._typing import Array, ArrayLike, Shape
+from nanproof._backends.tensorflow import graphs as tensorflow_graphs
+from nanproof._backends.tensorflow import kernels as tensorflow_kernels
+from nanproof._backends.tensorflow import namespace as tensorflow_namespace
+from nanproof._core.backend import Backend
+from nanproof._core.dtypes import FLOATS
+from nanproof._core.host import refuse
+from nanproof._core.typing import Array, ArrayLike, Shape
 
 if TYPE_CHECKING:
-    from nanproof._task import Task
+    from nanproof._core.op import Task
 
 
 class TensorFlowBackend(Backend):

@@ -8,13 +8,13 @@ from typing import TYPE_CHECKING, Any
 import torch
 
 from nanproof import _kernels
-from nanproof._backends import torch_kernels
-from nanproof._dtypes import LARGEST
-from nanproof._typing import Array
+from nanproof._backends.torch import kernels as torch_kernels
+from nanproof._core.dtypes import LARGEST
+from nanproof._core.typing import Array
 
 if TYPE_CHECKING:
-    from nanproof._backends.base import Backend
-    from nanproof._task import Task
+    from nanproof._core.backend import Backend
+    from nanproof._core.op import Task
 
 
 def run(b: Backend, task: Task, tensors: Sequence[Array | None]) -> Array | None:

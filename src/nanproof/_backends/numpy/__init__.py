@@ -1,0 +1,1 @@
+"""NumPy, which also serves numbers and lists."""

@@ -1,0 +1,1 @@
+"""What every call does before its formula runs: arguments, value checks, dispatch and rows."""

@@ -1,0 +1,1 @@
+"""The mathematics that several functions, or formulas and kernels, share."""
