@@ -2,15 +2,16 @@
 
 from nanproof._calls.checks import checks
 from nanproof._calls.dispatch import array_namespace
+from nanproof._core.routes import Route, record_routes
 from nanproof._diagnosis import Explanation, check_finite, explain
 from nanproof._functions.attention import attention
+from nanproof._functions.binary_losses import sigmoid_cross_entropy
 from nanproof._functions.filters import filter_logits
 from nanproof._functions.information import (
     entropy,
     entropy_from_logits,
     kl_divergence,
     kl_divergence_from_logits,
-    weight_entropy,
 )
 from nanproof._functions.logarithms import (
     log1mexp,
@@ -21,7 +22,7 @@ from nanproof._functions.logarithms import (
     xlogx,
     xlogy,
 )
-from nanproof._functions.losses import cross_entropy, nll_loss, sigmoid_cross_entropy
+from nanproof._functions.losses import cross_entropy, nll_loss
 from nanproof._functions.repair import (
     apply_where,
     divide_no_nan,
@@ -32,11 +33,13 @@ from nanproof._functions.repair import (
 from nanproof._functions.sampling import sample, sample_probs
 from nanproof._functions.softmax import log_softmax, logsumexp, softmax
 from nanproof._functions.vectors import angle, cosine_similarity, norm, normalize, sqrt, std
+from nanproof._functions.weights import weight_entropy
 
 __version__ = "0.1.0"
 
 __all__ = [
     "Explanation",
+    "Route",
     "angle",
     "apply_where",
     "array_namespace",
@@ -63,6 +66,7 @@ __all__ = [
     "nll_loss",
     "norm",
     "normalize",
+    "record_routes",
     "replace_nan",
     "sample",
     "sample_probs",

@@ -1,5 +1,6 @@
 """Any other library that array-api-compat knows: CuPy, Dask, array-api-strict."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import array_api_compat
@@ -7,13 +8,18 @@ import numpy as np
 
 from nanproof._core.backend import Backend
 from nanproof._core.host import refuse
-from nanproof._core.typing import Array, Namespace
+from nanproof._core.op import Task
+from nanproof._core.typing import Array, ArrayLike, Namespace
 
 
 class ArrayApiBackend(Backend):
     def __init__(self, xp: Namespace) -> None:
         self.xp = xp
         self.name = xp.__name__.removeprefix("array_api_compat.")
+
+    def evaluate(self, task: Task, arrays: Sequence[ArrayLike]) -> Array:
+        with np.errstate(all="ignore"):
+            return super().evaluate(task, arrays)
 
     def dense(self, name: str, array: Array) -> Array:
         if array_api_compat.is_pydata_sparse_array(array):
@@ -28,7 +34,10 @@ class ArrayApiBackend(Backend):
 
     def sum(self, array: Array) -> Array:
         # The standard promises no order of summation, so a wide accumulator has to do.
-        if self.dtype_of(array) != "float32":
+        info = self.xp.__array_namespace_info__()
+        if self.dtype_of(array) != "float32" or "float64" not in info.dtypes(
+            device=array_api_compat.device(array)
+        ):
             return super().sum(array)
         wide = self.xp.sum(array, axis=-1, keepdims=True, dtype=self.xp.float64)
         return self.cast(wide, "float32")

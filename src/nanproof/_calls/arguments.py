@@ -7,7 +7,8 @@ from collections.abc import Mapping, Sequence
 import numpy as np
 
 from nanproof._backends.numpy.backend import NUMPY
-from nanproof._calls.dispatch import common_backend
+from nanproof._calls.dispatch import backend_of, common_backend
+from nanproof._core.backend import Backend, is_python_number
 from nanproof._core.dtypes import FLOATS, INTEGERS, LARGEST, promote, working
 from nanproof._core.host import host_array, refuse
 from nanproof._core.typing import Array, ArrayLike, Axis, Shape
@@ -15,7 +16,7 @@ from nanproof._core.typing import Array, ArrayLike, Axis, Shape
 _NUMBERS = (float, int, np.floating, np.integer)
 
 
-class Call:
+class Arguments:
     """The array arguments of one call.
 
     `operands` decide the result's dtype; `options` (masks, weights, ...) only share its backend.
@@ -26,9 +27,10 @@ class Call:
         self.backend, self._native = common_backend(self._given)
         self._like = None
         for name, value in self._native.items():
-            self._native[name] = self.backend.dense(name, value)
-            if self._like is None:
-                self._like = self._native[name]
+            self._native[name] = array = self.backend.dense(name, value)
+            # A 0-d array may lie on the host while the others do not.
+            if self._like is None or self.shape(self._like) == () != self.shape(array):
+                self._like = array
         if self.backend is NUMPY:
             self._adopt_numpy_arrays(operands)
         floats = []
@@ -56,13 +58,21 @@ class Call:
     def array(self, name: str, host_dtype: str | None = None) -> Array:
         """An argument in its own dtype; host data takes `host_dtype`, if that is given."""
         if name in self._native:
-            array = self._native[name]
+            array = self.backend.beside(self._native[name], self._like)
         elif self._given[name] is None:
             refuse(name, "None")
         else:
             array = self.backend.from_host(name, self._given[name], host_dtype, self._like)
         check_real(name, self.backend.dtype_of(array))
         return array
+
+    def form(self, name: str) -> tuple[Shape | None, str]:
+        """An argument's shape and dtype, without putting host data on the device."""
+        if name in self._native or self.backend.is_tracing_host_data():
+            array = self.array(name)
+            return self.backend.shape(array), self.backend.dtype_of(array)
+        host = host_array(name, self._given[name])
+        return host.shape, NUMPY.dtype_of(host)
 
     def floats(self, name: str) -> Array:
         """An argument as a float array."""
@@ -74,21 +84,28 @@ class Call:
     def optional_floats(self, name: str) -> Array | None:
         return None if self._given[name] is None else self.floats(name)
 
-    def number(self, value: float, dtype: str | None = None) -> Array:
-        """A checked option as a 0-d array, so that a new value compiles nothing anew."""
-        return self.backend.from_host("", value, dtype or self.working, self._like)
+    def number_or_floats(self, name: str) -> ArrayLike:
+        """An argument as a Python float if it is a number, and else as a float array."""
+        value = self._given[name]
+        return float(value) if is_python_number(value) else self.floats(name)
 
-    def elementwise(self, *names: str) -> list[Array]:
+    def shape(self, value: ArrayLike) -> Shape | None:
+        return () if is_python_number(value) else self.backend.shape(value)
+
+    def elementwise(self, first: str, *others: str) -> list[ArrayLike]:
         """Float arguments that must broadcast against each other."""
-        arrays = [self.floats(name) for name in names]
-        if len(arrays) > 1:
-            broadcast_shape({n: self.backend.shape(a) for n, a in zip(names, arrays, strict=True)})
-        return arrays
+        values = [self.floats(first), *map(self.number_or_floats, others)]
+        if others:
+            broadcast_shape(dict(zip((first, *others), map(self.shape, values), strict=True)))
+        return values
 
-    def pair(self, first: str, second: str) -> tuple[Array, Array]:
-        """Two float arguments, broadcast to one shape."""
-        a, b = self.elementwise(first, second)
-        return self.backend.broadcast_pair(a, b)
+    def broadcast(self, *names: str) -> list[Array]:
+        """One or two float arguments, broadcast to one shape."""
+        arrays = [self.floats(name) for name in names]
+        if len(arrays) == 1:
+            return arrays
+        broadcast_shape(dict(zip(names, map(self.shape, arrays), strict=True)))
+        return list(self.backend.broadcast_pair(*arrays))
 
     def condition(self, name: str) -> Array:
         """An argument as a bool array."""
@@ -115,7 +132,7 @@ class Call:
         if is_number(given):
             if given == 1:
                 return None
-            return self.number(check_number("temperature", given, 0, LARGEST[self.working]))
+            return check_number("temperature", given, 0, LARGEST[self.working])
         temperature = self.floats("temperature")
         own = self.backend.shape(temperature)
         if own and shape is not None:
@@ -127,6 +144,26 @@ class Call:
                     f"rank and size 1 along `axis`, such as {wanted}."
                 )
         return temperature
+
+
+def plain_operands(
+    values: Sequence[ArrayLike], *, numbers: bool = False
+) -> tuple[Backend, str] | None:
+    """The backend and dtype of operands that need no checks, if they are such.
+
+    They are dense float arrays of one type, dtype and shape; or after the first, with `numbers`,
+    Python floats.
+    """
+    first = values[0]
+    backend = backend_of(first) or NUMPY
+    dtype = backend.plain_float(first)
+    for other in values[1:] if dtype else ():
+        if numbers and type(other) is float:
+            continue
+        alike = type(other) is type(first) and backend.plain_float(other) == dtype
+        if not (alike and backend.same_shape(first, other)):
+            return None
+    return (backend, dtype) if dtype else None
 
 
 def is_number(value: object) -> bool:
@@ -158,6 +195,11 @@ def check_integer(name: str, value: object, low: float = -math.inf, high: float 
     return value if isinstance(value, int) else int(value)
 
 
+def check_static(name: str, value: object, low: float = -math.inf, high: float = math.inf) -> int:
+    """An integer option that a kernel is compiled for, and so torch.compile must not leave open."""
+    return operator.index(check_integer(name, value, low, high))
+
+
 def check_flag(name: str, value: object) -> bool:
     if not isinstance(value, bool | np.bool_):
         raise TypeError(f"`{name}` must be True or False, got {value!r}.")
@@ -171,8 +213,7 @@ def check_choice(name: str, value: object, choices: Sequence[str]) -> None:
 
 def check_axis(axis: object, shape: Shape | None) -> int:
     """One axis, counted from the end, so that it holds for operands of lower or unknown rank."""
-    # `operator.index` also makes torch.compile fix an axis that it had made symbolic.
-    index = operator.index(check_integer("axis", axis))
+    index = check_static("axis", axis)
     if shape is None:
         if index >= 0:
             raise ValueError(

@@ -33,6 +33,12 @@ class checks:
     mode : {"eager", "off", "always"}
         ``"eager"``, the default, raises in eager code alone. ``"off"`` never raises, and so never
         waits for the device. ``"always"`` also adds assertions to compiled code.
+
+    Examples
+    --------
+    >>> with nf.checks("off"):
+    ...     nf.cross_entropy([[0.0, 0.0], [0.0, 0.0]], [1, 7], reduction="none").round(4)
+    array([0.6931,    nan])
     """
 
     def __init__(self, mode: Literal["eager", "off", "always"]) -> None:
@@ -63,43 +69,48 @@ class Fault(NamedTuple):
 
 
 def checked(
-    b: Backend, result: Array, symptom: Callable[[], Array], faults: Callable[[], Sequence[Fault]]
+    backend: Backend,
+    result: Array,
+    symptom: Callable[[], bool | None],
+    faults: Callable[[], Sequence[Fault]],
 ) -> Array:
     """`result`; raises for the first fault, as far as the mode and the backend allow.
 
-    Every fault shows in `symptom`, a bool array that is cheap to make, so healthy eager code
-    pays for nothing else.
+    Every fault shows in `symptom`, which is cheap, so healthy eager code pays for nothing else.
+    It is None where values are not known yet.
     """
     if _state.mode == "off":
         return result
-    seen = b.truth(b.xp.any(symptom()))
+    seen = symptom()
     if seen is False or (seen is None and _state.mode != "always"):
         return result
     for fault in faults():
-        present = b.xp.any(fault.bad)
-        truth = b.truth(present)
+        present = backend.xp.any(fault.bad)
+        truth = backend.truth(present)
         if truth:
-            raise ValueError(_describe(b, fault))
+            raise ValueError(_describe(backend, fault))
         if truth is None:
             message = f"`{fault.name}` has a bad value: {fault.cause}."
-            result = b.assert_in_graph(result, ~present, message)
+            result = backend.assert_in_graph(result, ~present, message)
     return result
 
 
-def first_index(b: Backend, bad: Array) -> tuple[int, ...]:
+def first_index(backend: Backend, bad: Array) -> tuple[int, ...]:
     """The index of the first true entry of a concrete array."""
-    flat = int(b.xp.argmax(b.cast(b.xp.reshape(bad, (-1,)), "int32")))
+    flat = int(backend.first(backend.flatten(bad))[0])
     return tuple(int(i) for i in np.unravel_index(flat, tuple(bad.shape)))
 
 
-def _describe(b: Backend, fault: Fault) -> str:
-    index = first_index(b, fault.bad)
+def _describe(backend: Backend, fault: Fault) -> str:
+    index = first_index(backend, fault.bad)
     place = f" at index {index[0] if len(index) == 1 else index}" if index else ""
     if fault.values is None:
         return f"`{fault.name}` has a bad row{place}: {fault.cause}."
     value = fault.values[index]
-    if isinstance(value, np.integer) or b.dtype_of(value) not in FLOATS:
+    if isinstance(value, np.integer) or backend.dtype_of(value) not in FLOATS:
         shown = str(int(value))
     else:
-        shown = f"{float(value if isinstance(value, np.generic) else b.constant(value)):.9g}"
+        shown = (
+            f"{float(value if isinstance(value, np.generic) else backend.stop_gradient(value)):.9g}"
+        )
     return f"`{fault.name}` has the value {shown}{place}: {fault.cause}."

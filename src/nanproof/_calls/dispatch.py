@@ -96,8 +96,13 @@ def array_namespace(*arrays: ArrayLike) -> Namespace:
     Returns
     -------
     module
-        What `array_api_compat.array_namespace` returns, or for TensorFlow a module with the
-        common part of the array API standard.
+        What `array_api_compat.array_namespace` returns, or for TensorFlow nanproof's own.
+
+    Examples
+    --------
+    >>> x = np.array([1.0, 4.0])
+    >>> nf.array_namespace(x).sqrt(x)
+    array([1., 2.])
     """
     if not arrays:
         raise TypeError("array_namespace got no argument; pass at least one array.")

@@ -1,18 +1,19 @@
 """What the formulas need of a framework, beyond the array API standard."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
-from nanproof._core.dtypes import FLOATS
+from nanproof._core.dtypes import FLOATS, HALF_OVERFLOW, working
 from nanproof._core.host import host_array, refuse
+from nanproof._core.op import Op, Task
+from nanproof._core.routes import FastRoute, choose
 from nanproof._core.typing import Array, ArrayLike, Namespace, Shape
 
-if TYPE_CHECKING:
-    from nanproof._core.op import Task
+
+def is_python_number(value: object) -> bool:
+    return type(value) is float or type(value) is int
 
 
 class Backend:
@@ -25,6 +26,10 @@ class Backend:
     xp: Namespace
     # Holds 32 random bits.
     word_dtype = "uint32"
+    # The fastest first.
+    routes: Sequence[FastRoute] = ()
+    # The framework's own fused attention, as a route.
+    fused_attention: FastRoute | None = None
 
     # Arrays in and out
 
@@ -50,17 +55,63 @@ class Backend:
         with np.errstate(all="ignore"):
             return self.from_numpy(array.astype(dtype or own, copy=False), like)
 
+    def is_tracing_host_data(self) -> bool:
+        """Whether a compiler is tracing NumPy too, so that host data cannot be looked at."""
+        return False
+
     def from_numpy(self, array: Any, like: Array) -> Array:
         return self.xp.asarray(array, device=like.device)
+
+    def beside(self, array: Array, like: Array) -> Array:
+        """One of the framework's own arrays, fit to combine with `like`."""
+        return array
 
     def finish(self, result: Array) -> Array:
         """A result as the user gets it."""
         return result
 
-    def run(self, task: Task, arrays: Sequence[Array | None]) -> Array:
+    # Running a task
+
+    def run(self, task: Task, arrays: Sequence[ArrayLike]) -> Array:
         """Run a task by the fastest route that obeys the rules."""
-        with np.errstate(all="ignore"):
-            return task.evaluate(self, *arrays)
+        return choose("forward", self.routes, type(self).evaluate, self, task, arrays)
+
+    def evaluate(self, task: Task, arrays: Sequence[ArrayLike]) -> Array:
+        """Run a task's formula as plain array operations."""
+        operands = [self._operand(task, array, arrays[0]) for array in arrays]
+        result = self.apply(task.op, *operands, *task.options)
+        if isinstance(result, tuple):
+            return tuple(self.narrow(part, task.dtype) for part in result)
+        if task.squeeze:
+            result = self.xp.squeeze(result, axis=-1)
+        elif task.axis not in (None, -1) and not task.scalar:
+            result = self.contiguous(self.move_axis(result, -1, task.axis or -1))
+        return self.narrow(result, task.dtype)
+
+    def _operand(self, task: Task, array: ArrayLike, like: Array) -> Array | None:
+        if array is None:
+            return None
+        if is_python_number(array):
+            return self.number(array, task, like)
+        if self.dtype_of(array) in FLOATS:
+            array = self.cast(array, working(task.dtype))
+        return array if task.axis is None else self.to_last(array, task.axis)
+
+    def number(self, value: float, task: Task, like: Array) -> Array:
+        """A Python number of a task as a 0-d array, so that a new value compiles nothing anew."""
+        dtype = working(task.dtype) if isinstance(value, float) else self.index_dtype()
+        return self.from_host("", value, dtype, like)
+
+    def apply(self, op: Op, *arguments: Any) -> Array:
+        """An op as one step of a formula. A backend may use one of the op's other forms."""
+        return op.formula(self, *arguments)
+
+    def narrow(self, result: Array, dtype: str) -> Array:
+        """A result in its own dtype. What overflows in the cast passes no gradient back."""
+        if dtype not in HALF_OVERFLOW or self.dtype_of(result) not in FLOATS:
+            return result
+        xp, value = self.xp, self.stop_gradient(result)
+        return self.cast(xp.where(xp.abs(value) >= HALF_OVERFLOW[dtype], value, result), dtype)
 
     # Dtypes
 
@@ -101,17 +152,41 @@ class Backend:
         shape = self.shape(array)
         return shape is None or shape[-1] is None or shape[-1] == 0
 
+    def same_shape(self, a: Array, b: Array) -> bool:
+        """Whether two arrays are known to have one shape."""
+        return bool(a.shape == b.shape)
+
     def reshape_like(self, array: Array, like: Array) -> Array:
         return self.xp.reshape(array, like.shape)
 
+    def flatten(self, array: Array) -> Array:
+        return self.xp.reshape(array, (-1,))
+
     def broadcast_pair(self, a: Array, b: Array) -> tuple[Array, Array]:
-        if a.shape == b.shape:
+        if self.same_shape(a, b):
             return a, b
         a, b = self.xp.broadcast_arrays(a, b)
         return a, b
 
     def move_axis(self, array: Array, source: int, destination: int) -> Array:
         return self.xp.moveaxis(array, source, destination)
+
+    def to_last(self, array: Array, axis: int) -> Array:
+        """A view of `array` with `axis`, counted from the end, moved there."""
+        if axis == -1 or self.shape(array) == ():
+            return array
+        return self.move_axis(self.with_leading_axes(array, -axis), axis, -1)
+
+    def with_axis(self, array: Array, axis: int) -> Array:
+        """`array` with a new axis of size 1."""
+        return self.xp.expand_dims(array, axis=axis)
+
+    def with_leading_axes(self, array: Array, rank: int) -> Array:
+        """`array` with leading axes of size 1, as broadcasting would give it, up to `rank`."""
+        shape = self.shape(array)
+        for _ in range(0 if shape is None else rank - len(shape)):
+            array = self.xp.expand_dims(array, axis=0)
+        return array
 
     def contiguous(self, array: Array) -> Array:
         return array
@@ -122,9 +197,13 @@ class Backend:
 
     # Arithmetic
 
-    def constant(self, array: Array) -> Array:
+    def stop_gradient(self, array: Array) -> Array:
         """The same values, with no derivative."""
         return array
+
+    def change(self, array: Array) -> Array:
+        """0, with the derivatives of `array`. It may be NaN where that is not finite."""
+        return array - self.stop_gradient(array)
 
     def divide(self, array: Array, divisor: Array) -> Array:
         """The quotient by a divisor that is a constant, and not 0."""
@@ -145,6 +224,25 @@ class Backend:
         """Row sums that stay accurate for long rows."""
         return self.xp.sum(array, axis=-1, keepdims=True)
 
+    def sum_all(self, array: Array) -> Array:
+        return self.xp.sum(array)
+
+    def max_all(self, array: Array) -> Array:
+        """The largest of numbers that are at least 0, and 0 if there are none."""
+        return self.xp.reshape(self.max(self.flatten(array)), ())
+
+    def sum_to(self, gradient: Array, shape: Sequence[int], dtype: str) -> Array:
+        """The gradient of an operand, from that of a broadcast copy of it."""
+        own = tuple(gradient.shape)
+        if own != tuple(shape):
+            padded = (1,) * (len(own) - len(shape)) + tuple(shape)
+            axes = tuple(i for i, n in enumerate(padded) if n != own[i])
+            gradient = self.xp.reshape(self.xp.sum(gradient, axis=axes), tuple(shape))
+        return self.cast(gradient, dtype)
+
+    def any(self, array: Array) -> Array:
+        return self.xp.any(array, axis=-1, keepdims=True)
+
     def running_sum(self, array: Array) -> Array:
         return self.xp.cumulative_sum(array, axis=-1)
 
@@ -160,9 +258,28 @@ class Backend:
             return self.cast(self.sum(array), self.index_dtype())
         return self.xp.argmax(array, axis=-1, keepdims=True)
 
+    def first(self, flags: Array) -> Array:
+        """The index of each row's first true entry, and 0 if it has none."""
+        return self.argmax(self.cast(flags, "float32"))
+
     def one_at(self, index: Array, like: Array) -> Array:
         """True at `index` in each row of `like`."""
         return self.xp.equal(self.arange(self.length(like), like), index)
+
+    def up_to(self, index: Array, like: Array) -> Array:
+        """True at `index` and before it, in each row of `like`."""
+        return self.arange(self.length(like), like) <= index
+
+    def is_index(self, index: Array, like: Array) -> Array:
+        """True where `index` is in range for the rows of `like`."""
+        return (index >= 0) & (index < self.length(like))
+
+    def look_up(self, table: Array, index: Array) -> Array:
+        """The entries of one row that all rows share, at indices in range or else 0."""
+        xp, flat = self.xp, self.flatten(table)
+        if self.may_be_empty(flat):
+            flat = xp.concat([flat, self.sum(flat)], axis=0)
+        return self.reshape_like(xp.take(flat, self.flatten(index), axis=0), index)
 
     def take(self, array: Array, indices: Array) -> Array:
         """Each row's entries at its `indices`, which are in range."""
@@ -178,6 +295,10 @@ class Backend:
     def truth(self, flag: Array) -> bool | None:
         """The value of a 0-d bool array; None if it is not known yet."""
         return bool(flag)
+
+    def has_nan(self, array: Array) -> bool | None:
+        """Whether any entry is NaN; None if that is not known yet."""
+        return self.truth(self.xp.any(self.xp.isnan(array)))
 
     def assert_in_graph(self, result: Array, flag: Array, message: str) -> Array:
         """`result`, in compiled code that fails where `flag` is false, if the framework can."""

@@ -6,6 +6,8 @@ HALVES = ("float16", "bfloat16")
 FLOATS = (*HALVES, "float32", "float64")
 INTEGERS = ("int8", "int16", "int32", "int64", "uint8", "uint16", "uint32", "uint64")
 
+ITEM_SIZES = {"bool": 1} | {name: int(name[-2:].lstrip("t")) // 8 for name in (*FLOATS, *INTEGERS)}
+
 LARGEST = {
     "float16": 65504.0,
     "bfloat16": (2 - 2.0**-7) * 2.0**127,

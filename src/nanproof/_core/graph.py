@@ -1,34 +1,47 @@
-"""Expressions over one row, recorded rather than computed.
+"""Expressions over rows, recorded rather than computed.
 
-A kernel is written once, as array code on `Node`s. An emitter turns the record into fused loops:
-one pass over the row for each round of reductions, and one to write the results.
+A formula that runs on `Node`s leaves a graph. An emitter turns that into fused loops: one pass over
+the row for each round of reductions, and one to write the results.
 """
 
 from __future__ import annotations
 
+import functools
 import math
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+from enum import IntEnum
 from typing import Any, Literal, NamedTuple, TypeAlias
 
-Kind: TypeAlias = Literal["float", "bool", "int"]
+# An "int" has 32 bits, and a "long" 64.
+Kind: TypeAlias = Literal["float", "bool", "int", "long"]
 Value: TypeAlias = "Node | float"
 
-REDUCTIONS = ("sum", "max")
+REDUCTIONS = ("sum", "max", "min")
+# Over all the rows, each with the reduction that does it once those are one row.
+ARRAY_REDUCTIONS = {"sum_all": "sum", "max_all": "max"}
+NO_POSITION = 2**31 - 1
+
+
+class Level(IntEnum):
+    """A node has one value for the whole array, one for each row, or one for each entry."""
+
+    ARRAY = 0
+    ROW = 1
+    ENTRY = 2
 
 
 class Node:
-    """One value for each entry of the row if it `varies`, else one for the whole row."""
+    __slots__ = ("args", "data", "kind", "level", "op")
 
     def __init__(
-        self,
-        op: str,
-        kind: Kind,
-        args: tuple[Node, ...] = (),
-        varies: bool = False,
-        data: Any = None,
+        self, op: str, kind: Kind, level: Level, args: tuple[Node, ...] = (), data: Any = None
     ) -> None:
-        self.op, self.kind, self.args, self.varies, self.data = op, kind, args, varies, data
-        self.plain: tuple[Node, Node | None] | None = None
+        self.op, self.kind, self.level, self.args, self.data = op, kind, level, args, data
+
+    @property
+    def varies(self) -> bool:
+        """Whether it varies along a row."""
+        return self.level == Level.ENTRY
 
     def _with(self, op: str, other: Value, kind: Kind | None = None) -> Node:
         return apply(op, kind or self.kind, self, lift(other, self.kind))
@@ -83,13 +96,27 @@ class Node:
     def __invert__(self) -> Node:
         return apply("not", "bool", self)
 
+    def __bool__(self) -> bool:
+        raise TypeError("A formula cannot branch on its arrays; select with `where`.")
+
+
+POSITION = Node("position", "int", Level.ENTRY)
+LENGTH = Node("length", "long", Level.ARRAY)
+
 
 def apply(op: str, kind: Kind, *args: Node) -> Node:
-    return Node(op, kind, args, any(arg.varies for arg in args))
+    return Node(op, kind, max(arg.level for arg in args), args)
 
 
 def lift(value: Value, kind: Kind = "float") -> Node:
-    return value if isinstance(value, Node) else Node("constant", kind, data=value)
+    if isinstance(value, Node):
+        return value
+    return Node("constant", kind, Level.ARRAY, data=float(value) if kind == "float" else value)
+
+
+def spread(x: Node, level: Level) -> Node:
+    """`x`, repeated for each row or entry."""
+    return x if x.level >= level else Node("spread", x.kind, level, (x,))
 
 
 def where(condition: Node, a: Value, b: Value) -> Node:
@@ -97,31 +124,21 @@ def where(condition: Node, a: Value, b: Value) -> Node:
     return apply("where", kind, condition, lift(a, kind), lift(b, kind))
 
 
-def exp(x: Node) -> Node:
-    """For `x <= 0`. A subnormal result may be 0."""
-    return apply("exp", "float", x)
+def convert(x: Node, kind: Kind) -> Node:
+    """A bool as 0 or 1, or an integer in another width that holds it."""
+    if x.kind == "bool" != kind:
+        return where(x, lift(1, kind), 0)
+    return x if x.kind == kind else apply("convert", kind, x)
 
 
-def log(x: Node) -> Node:
-    return apply("log", "float", x)
+def _function(op: str) -> Callable[[Node], Node]:
+    return lambda x: apply(op, "float", x)
 
 
-def log1p(x: Node) -> Node:
-    """For finite `x > -1`."""
-    return apply("log1p", "float", x)
-
-
-def floor(x: Node) -> Node:
-    return apply("floor", "float", x)
-
-
-def or_plain(node: Node, plain: Node, provided: Node | None = None) -> Node:
-    """`node`, noting a form of fewer passes that is as good in rows where `provided` holds.
-
-    A selection is free in a fused loop, but in a graph it is a pass over memory.
-    """
-    node.plain = plain, provided
-    return node
+# A subnormal result of an exponential may be 0.
+exp, expm1, log, log1p, sqrt = map(_function, ("exp", "expm1", "log", "log1p", "sqrt"))
+# Cheaper, for a difference from the row's largest logit, which is at most 0 and already rounded.
+exp_of_gap = _function("exp_of_gap")
 
 
 def isnan(x: Node) -> Node:
@@ -132,46 +149,52 @@ def isinf(x: Node) -> Node:
     return abs(x).equals(math.inf)
 
 
-def row_sum(x: Node) -> Node:
-    return Node("sum", "float", (x,))
+def reduce(op: str, x: Node) -> Node:
+    """One of `REDUCTIONS` or `ARRAY_REDUCTIONS`. A maximum passes over NaN."""
+    level = Level.ROW if op in REDUCTIONS else Level.ARRAY
+    return Node(op, x.kind, level, (spread(x, Level(level + 1)),))
 
 
-def row_max(x: Node) -> Node:
-    """Passes over NaN."""
-    return Node("max", "float", (x,))
+row_sum = functools.partial(reduce, "sum")
+row_max = functools.partial(reduce, "max")
 
 
-# Where the stretch that a launch covers starts in its row: 0, unless a long row is split.
-START = Node("constant", "int", data=0)
-POSITION = Node("position", "int", varies=True) + START
+def is_at(index: Node) -> Node:
+    return POSITION.equals(convert(index, "int"))
 
 
-def take(operand: Node, index: Node) -> Node:
-    """An input's entry at `index`, which must be in range."""
-    return Node("take", operand.kind, (index - START,), data=operand) if operand.varies else operand
+def pick(x: Node, index: Node) -> Node:
+    """The entry at `index`, which must be in range."""
+    return Node("pick", x.kind, Level.ROW, (x, convert(index, "int"))) if x.varies else x
+
+
+class ClosedForm(NamedTuple):
+    """A value, and the gradient of each operand given the value's; None where there is none."""
+
+    value: Node
+    gradients: Callable[[Node], Sequence[Node | None]]
 
 
 def walk(roots: Iterable[Node], known: Collection[Node] = ()) -> Iterator[Node]:
     """Every node that `roots` need, each after its arguments; `known` ones are not entered."""
     seen: set[Node] = set()
-
-    def visit(node: Node) -> Iterator[Node]:
-        if node not in seen:
-            seen.add(node)
-            if node not in known:
-                for arg in node.args:
-                    yield from visit(arg)
+    stack = [(root, False) for root in reversed(list(roots))]
+    while stack:
+        node, ready = stack.pop()
+        if ready:
             yield node
+        elif node not in seen:
+            seen.add(node)
+            stack.append((node, True))
+            if node not in known:
+                stack += [(arg, False) for arg in reversed(node.args)]
 
-    for root in roots:
-        yield from visit(root)
 
-
-def row_values_in(roots: Iterable[Node]) -> list[Node]:
+def row_values_in(roots: Iterable[Node], known: Collection[Node] = ()) -> list[Node]:
     """The values, one a row, that a pass which computes `roots` needs before it starts."""
     roots = list(roots)
-    fixed = {node for node in walk(roots) if not node.varies}
-    return [node for node in walk(roots, fixed) if node in fixed]
+    fixed = {node for node in walk(roots, known) if not node.varies}
+    return [node for node in walk(roots, {*fixed, *known}) if node in fixed]
 
 
 class Program(NamedTuple):
@@ -182,26 +205,31 @@ class Program(NamedTuple):
 
     def rounds(self) -> list[list[Node]]:
         """The reductions, grouped so that those of a round can share one pass."""
-        depth: dict[Node, int] = {}
+        inputs, depth = set(self.inputs), dict.fromkeys(self.inputs, 0)
         rounds: list[list[Node]] = []
-        for node in walk(self.outputs, self.inputs):
-            depth[node] = (
-                0 if node in self.inputs else max(map(depth.__getitem__, node.args), default=0)
-            )
-            if node.op in REDUCTIONS and node not in self.inputs:
+        for node in walk(self.outputs, inputs):
+            if node in inputs:
+                continue
+            depth[node] = max(map(depth.__getitem__, node.args), default=0)
+            if node.op in REDUCTIONS:
                 if depth[node] == len(rounds):
                     rounds.append([])
                 rounds[depth[node]].append(node)
                 depth[node] += 1
         return rounds
 
+    def has_passes(self) -> bool:
+        """Whether it goes along its rows at all."""
+        return any(node.varies for node in self.outputs) or bool(self.rounds())
+
     def describe(self) -> str:
         """Text that is equal for programs that compute the same, to key a compilation."""
         names = {node: f"in{i}" for i, node in enumerate(self.inputs)}
         lines = [f"{node.kind} {node.varies}" for node in self.inputs]
-        for node in walk(self.outputs, self.inputs):
+        for node in walk(self.outputs, set(self.inputs)):
             if node not in names:
                 names[node] = f"v{len(names)}"
                 data = names[node.data] if isinstance(node.data, Node) else node.data
-                lines.append(f"{node.op} {node.kind} {[names[arg] for arg in node.args]} {data!r}")
+                args = [names[arg] for arg in node.args]
+                lines.append(f"{node.op} {node.kind} {node.varies} {args} {data!r}")
         return "\n".join([*lines, *(names[node] for node in self.outputs)])

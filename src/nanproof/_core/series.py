@@ -8,6 +8,10 @@ _EXP_REMAINDER = {
     dtype: tuple(1 / math.factorial(k) for k in range(2, last + 1))
     for dtype, last in (("float32", 11), ("float64", 19))
 }
+_ATAN = {
+    dtype: tuple((-1) ** k / (2 * k + 1) for k in range(terms))
+    for dtype, terms in (("float32", 9), ("float64", 20))
+}
 
 
 def polynomial(x: Any, coefficients: Sequence[float]) -> Any:
@@ -21,3 +25,8 @@ def polynomial(x: Any, coefficients: Sequence[float]) -> Any:
 def exp_remainder(x: Any, dtype: str) -> Any:
     """`exp(x) - 1 - x` for `|x| <= 1`, to the precision of `dtype`."""
     return x * x * polynomial(x, _EXP_REMAINDER[dtype])
+
+
+def atan_near_zero(x: Any, dtype: str) -> Any:
+    """`atan(x)` for `|x| <= tan(pi / 8)`, to the precision of `dtype`."""
+    return x * polynomial(x * x, _ATAN[dtype])

@@ -1,11 +1,33 @@
 """Type aliases shared by the whole package."""
 
-from typing import Any, TypeAlias
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any, Protocol, TypeAlias, TypeVar
 
-# No static type covers the arrays of four frameworks.
+import numpy as np
+from numpy.typing import NDArray
+
+# Inside the library, no static type covers the arrays of four frameworks.
 Array: TypeAlias = Any
 ArrayLike: TypeAlias = Any
 Namespace: TypeAlias = Any
+
+
+class Shaped(Protocol):
+    @property
+    def shape(self) -> Any: ...
+
+
+# A public function returns its input's type, or a NumPy array for numbers and lists.
+if TYPE_CHECKING:
+    import typing_extensions
+
+    ArrayT = typing_extensions.TypeVar("ArrayT", bound=Shaped, default=NDArray[Any])
+else:
+    ArrayT = TypeVar("ArrayT", bound=Shaped)
+
+Input: TypeAlias = ArrayT | float | Sequence[Any]
+# One of several inputs, where a NumPy array gives way to a framework's.
+MixedInput: TypeAlias = ArrayT | float | Sequence[Any] | NDArray[Any] | np.generic
 
 Axis: TypeAlias = int | tuple[int, ...] | None
 

@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from .. import _kernels
+from .._core import routes
 from .arrays import framework_of, is_scalar, stored_values, unwrap
 from .causes import Cause
 from .provenance import Provenance
@@ -87,7 +87,7 @@ def _investigate(
     }
     with ExitStack() as cleanup:
         cleanup.callback(provenance.shadow.clear)
-        cleanup.enter_context(_kernels.suspended())
+        cleanup.enter_context(routes.suspended())
         cleanup.enter_context(_python_generators_restored())
         for tracer in tracers.values():
             call = tracer.prepare(call)

@@ -10,7 +10,7 @@ import math
 from nanproof._core.backend import Backend
 from nanproof._core.dtypes import LOWEST_EXPONENT, SMALLEST_NORMAL
 from nanproof._core.typing import Array
-from nanproof._formulas.guards import growth, zero_unless_nan
+from nanproof._formulas.guards import relative_change, zero_unless_nan
 
 
 class Totals:
@@ -20,23 +20,23 @@ class Totals:
     those do not cancel, whether the top holds nearly all of the mass or nearly none.
     """
 
-    def __init__(self, b: Backend, rest: Array, log_top: Array) -> None:
-        self._xp = xp = b.xp
+    def __init__(self, backend: Backend, rest: Array, log_top: Array) -> None:
+        self._xp = xp = backend.xp
         self._rest, self._log_top = rest, log_top
         self._odds = rest * xp.exp(-log_top)
         self.total = rest + xp.exp(log_top)
-        self.log_total = xp.log1p(rest + xp.expm1(log_top))
+        self.log_total = xp.log1p(rest + backend.expm1(log_top))
 
     def top_prob(self) -> Array:
         return 1.0 / (1.0 + self._odds)
 
-    def top_surprise(self) -> Array:
+    def top_nll(self) -> Array:
         return self._xp.log1p(self._odds)
 
     def entropy(self, weighted_logs: Array) -> Array:
         """The entropy, given the sum of `weight * log(weight)` over the rest."""
         xp, log_top = self._xp, self._log_top
-        confident = self.top_surprise() + (log_top * self._rest - weighted_logs) / self.total
+        confident = self.top_nll() + (log_top * self._rest - weighted_logs) / self.total
         spread = self.log_total - (log_top * xp.exp(log_top) + weighted_logs) / self.total
         return xp.where(self._rest < 0.5, confident, spread)
 
@@ -54,19 +54,19 @@ class Categorical:
     """
 
     def __init__(
-        self, b: Backend, logits: Array, mask: Array | None, temperature: Array | None = None
+        self, backend: Backend, logits: Array, mask: Array | None, temperature: Array | None = None
     ) -> None:
-        xp = b.xp
-        self._b, self._mask = b, mask
+        xp = backend.xp
+        self._backend, self._mask = backend, mask
         x = logits if mask is None else xp.where(mask, logits, -math.inf)
-        dtype = b.dtype_of(x)
+        dtype = backend.dtype_of(x)
 
-        self.top_index = b.argmax(b.constant(x))
-        self._is_top = b.one_at(self.top_index, x)
-        top = b.sum(xp.where(self._is_top, x, 0.0))
-        if b.may_be_empty(x):
-            top = xp.where(xp.any(self._is_top, axis=-1, keepdims=True), top, -math.inf)
-        self.peak = b.constant(top)
+        self.top_index = backend.argmax(backend.stop_gradient(x))
+        self._is_top = backend.one_at(self.top_index, x)
+        top = backend.sum(xp.where(self._is_top, x, 0.0))
+        if backend.may_be_empty(x):
+            top = xp.where(backend.any(self._is_top), top, -math.inf)
+        self.peak = backend.stop_gradient(top)
 
         # In a frozen row the largest entries share the mass, and nothing has a derivative.
         self._frozen = xp.isinf(self.peak)
@@ -86,55 +86,55 @@ class Categorical:
         skipped = self._is_top | self._weightless
         self._logs = xp.where(skipped, 0.0, self.shifted)
         self._weights = xp.where(skipped, 0.0, xp.exp(self._logs))
-        self.totals = Totals(b, b.sum(self._weights), log_top)
+        self.totals = Totals(backend, backend.sum(self._weights), log_top)
 
     def _shift(self, x: Array) -> tuple[Array, Array]:
-        b, xp = self._b, self._b.xp
+        backend, xp = self._backend, self._backend.xp
         origin = xp.where(self._frozen, 0.0, self.peak)
         if self._temperature is None:
             shifted = x - origin
         else:
-            divisor = b.constant(self._temperature)
+            divisor = backend.stop_gradient(self._temperature)
             # A high temperature can bring a difference that would overflow back into range.
             scale = xp.where(divisor > 1, 0.25, xp.ones_like(divisor))
-            shifted = b.divide(x * scale - origin * scale, divisor * scale)
+            shifted = backend.divide(x * scale - origin * scale, divisor * scale)
         dead = xp.equal(shifted, -math.inf) | (self._frozen & (x < self.peak))
         shifted = xp.where(dead | (self._frozen & (x <= self.peak)), 0.0, shifted)
         if self._temperature is not None:
-            shifted = shifted / (1.0 + growth(b, self._temperature))
+            shifted = shifted / (1.0 + relative_change(backend, self._temperature))
         return shifted, dead
 
     def _masked(self, result: Array, fill: float) -> Array:
-        return result if self._mask is None else self._b.xp.where(self._mask, result, fill)
+        return result if self._mask is None else self._backend.xp.where(self._mask, result, fill)
 
     def _dead_log_prob(self) -> Array:
-        return self._b.constant(self.totals.log_total) - math.inf
+        return self._backend.stop_gradient(self.totals.log_total) - math.inf
 
     def has_nan(self) -> Array:
-        return self._b.xp.isnan(self.totals.total)
+        return self._backend.xp.isnan(self.totals.total)
 
     def weights(self) -> Array:
         """`probs` before normalising, for rows with no NaN: the largest is 1."""
-        return self._b.xp.where(self._is_top & ~self.dead, 1.0, self._weights)
+        return self._backend.xp.where(self._is_top & ~self.dead, 1.0, self._weights)
 
     def probs(self) -> Array:
-        xp, totals = self._b.xp, self.totals
+        xp, totals = self._backend.xp, self.totals
         live = xp.where(self._is_top, totals.top_prob(), self._weights / totals.total)
-        nothing = zero_unless_nan(self._b, totals.total)
+        nothing = zero_unless_nan(self._backend, totals.total)
         return self._masked(xp.where(self._weightless, nothing, live), 0.0)
 
     def log_probs(self) -> Array:
-        xp, totals = self._b.xp, self.totals
-        live = xp.where(self._is_top, 0.0 - totals.top_surprise(), self.shifted - totals.log_total)
+        xp, totals = self._backend.xp, self.totals
+        live = xp.where(self._is_top, 0.0 - totals.top_nll(), self.shifted - totals.log_total)
         return self._masked(xp.where(self.dead, self._dead_log_prob(), live), -math.inf)
 
-    def surprise_at(self, index: Array) -> Array:
+    def nll_at(self, index: Array) -> Array:
         """`-log_probs` at one class of each row, without making the others."""
-        b, xp, totals = self._b, self._b.xp, self.totals
-        shifted = b.pick(xp.where(self.dead, -math.inf, self.shifted), index)
+        backend, xp, totals = self._backend, self._backend.xp, self.totals
+        shifted = backend.pick(xp.where(self.dead, -math.inf, self.shifted), index)
         at_top = xp.equal(index, self.top_index)
-        live = xp.where(at_top, totals.top_surprise(), totals.log_total - shifted)
+        live = xp.where(at_top, totals.top_nll(), totals.log_total - shifted)
         return xp.where(xp.isinf(shifted), -self._dead_log_prob(), live)
 
     def entropy(self) -> Array:
-        return self.totals.entropy(self._b.sum(self._weights * self._logs))
+        return self.totals.entropy(self._backend.sum(self._weights * self._logs))

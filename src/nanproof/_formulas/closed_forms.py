@@ -1,166 +1,140 @@
-"""The kernels' mathematics: each function's value and gradient, in closed form.
+"""Hand-written values and gradients of the softmax family, on graph nodes.
 
-A function here is named after its formula and takes the same arrays, as nodes. It returns the
-value, and a function from the incoming gradient to those of its leading operands. Whichever a
-launch does not ask for is never emitted.
+A formula finds a row's top by its index, which takes two more passes than these do. Here every
+largest logit counts as a top. That is exact for the value and the gradient, but differentiating
+these again would be wrong at ties, so higher derivatives always come from the formulas.
+
+Each function takes the working dtype and its op's arrays.
 """
 
 import math
-from collections.abc import Callable
-from typing import NamedTuple, TypeAlias
+from typing import TypeAlias
 
-from nanproof._core.dtypes import HALF_OVERFLOW, LARGEST, SMALLEST_NORMAL, working
+from nanproof._core.dtypes import SMALLEST_NORMAL
 from nanproof._core.graph import (
-    POSITION,
+    ClosedForm,
     Node,
-    exp,
-    floor,
+    exp_of_gap,
+    is_at,
     isinf,
     isnan,
-    lift,
-    log,
     log1p,
-    or_plain,
+    pick,
     row_max,
     row_sum,
-    take,
     where,
 )
 from nanproof._core.series import exp_remainder
-from nanproof._functions.targets import EXCLUDED, INVALID
 
 Option: TypeAlias = Node | None
-
-
-class Result(NamedTuple):
-    value: Node
-    gradients: Callable[[Node], tuple[Node, ...]] | None = None
 
 
 def _masked(mask: Option, x: Node, fill: float) -> Node:
     return x if mask is None else where(mask, x, fill)
 
 
-def _overflows(x: Node, dtype: str) -> Node:
-    return abs(x) >= HALF_OVERFLOW.get(dtype, math.inf)
-
-
-def _nan_unless_valid(temperature: Option, x: Node) -> Node:
-    if temperature is None:
-        return x
-    return where((temperature >= 0.0) & (temperature < math.inf), x, math.nan)
-
-
-def _plain_rest(weight: Node) -> Node:
-    """Taking 1 from a total of 2 or more loses little, and a smaller total holds only one 1."""
-    total = row_sum(weight)
-    confident = total < 2.0
-    fractions = or_plain(row_sum(weight - floor(weight)), total, ~confident)
-    return where(confident, fractions, total - 1.0)
-
-
 class _Rows:
     """Logits as weights, with the largest at 1. As in the formula, one 1 stays out of `rest`."""
 
     def __init__(self, dtype: str, logits: Node, mask: Option, temperature: Option) -> None:
-        self._mask = mask
+        self._mask, self._temperature = mask, temperature
         x = _masked(mask, logits, -math.inf)
         self.peak = row_max(x)
         self.empty = self.peak.equals(-math.inf)
         self.frozen = isinf(self.peak)
-        self._origin = where(self.empty, 0.0, self.peak)
-        self._scale: tuple[Node, Node] | None = None
-        if temperature is not None:
-            cold = temperature < SMALLEST_NORMAL[working(dtype)]
+        origin = where(self.empty, 0.0, self.peak)
+        self.top = x.equals(origin)
+        if temperature is None:
+            gap = x - origin
+        else:
+            cold = temperature < SMALLEST_NORMAL[dtype]
             self.frozen = self.frozen | cold
             # A high temperature can bring a difference that would overflow back into range.
-            before = where(temperature > 1.0, 0.25, 1.0)
-            self._scale = before, where(cold, 1.0, 1.0 / (temperature * before))
+            self._before = where(temperature > 1.0, 0.25, 1.0)
+            self._after = where(cold, 1.0, 1.0 / (temperature * self._before))
+            gap = (x * self._before - origin * self._before) * self._after
             # A comparison, since the difference from the peak may be flushed to 0.
-            self._lowest_live = where(cold, self._origin, -math.inf)
-        self.top, self.shifted = self.shift(x)
+            gap = where(x < where(cold, origin, -math.inf), -math.inf, gap)
+        self.shifted = where(self.top, 0.0, gap)
         self.dead = self.shifted.equals(-math.inf)
-        self.weight = exp(self.shifted)
+        self.weight = exp_of_gap(self.shifted)
         tops = row_sum(where(self.top, 1.0, 0.0))
         rest = row_sum(where(self.top, 0.0, self.weight)) + where(self.empty, 0.0, tops - 1.0)
-        self.rest = _nan_unless_valid(temperature, or_plain(rest, _plain_rest(self.weight)))
-        self.has_nan = isnan(self.rest)
+        self.rest = self.nan_unless_valid(rest)
         self.log_total = log1p(self.rest)
         self.top_prob = 1.0 / (1.0 + self.rest)
         self.prob = self.weight * self.top_prob
         self.log_prob = self.shifted - self.log_total
 
-    def shift(self, x: Node) -> tuple[Node, Node]:
-        """Whether `x` is a largest logit, and its log-weight."""
-        top = x.equals(self._origin)
-        if self._scale is None:
-            gap = x - self._origin
-            shifted = where(top, 0.0, gap)
-            return top, or_plain(shifted, gap, self.peak < math.inf) if x.varies else shifted
-        before, after = self._scale
-        gap = x * before - self._origin * before
-        return top, where(top, 0.0, where(x < self._lowest_live, -math.inf, gap * after))
+    def nan_unless_valid(self, x: Node) -> Node:
+        if self._temperature is None:
+            return x
+        return where((self._temperature >= 0.0) & (self._temperature < math.inf), x, math.nan)
 
     def less_total(self, g: Node, terms: Node) -> Node:
         """`g - sum(terms) / total` at a top, whose term is `g`, with no cancellation."""
-        at_top, elsewhere = (
-            row_sum(where(self.top, terms, 0.0)),
-            row_sum(where(self.top, 0.0, terms)),
-        )
+        at_top = row_sum(where(self.top, terms, 0.0))
+        elsewhere = row_sum(where(self.top, 0.0, terms))
         return g * (self.rest * self.top_prob) + ((g - at_top) - elsewhere) * self.top_prob
 
-    def through_log_prob(self, g: Node) -> Node:
-        """The gradient of the shifted logits, from that of the live log-probabilities."""
-        return where(self.top, self.less_total(g, g), g - self.prob * row_sum(g))
-
-    def to_logits(self, gradient: Node, stopped: Option = None) -> Node:
-        """The gradient of the logits, from that of the shifted ones; 0 in `stopped` rows."""
-        if self._scale is not None:
-            gradient = gradient * self._scale[1] * self._scale[0]
-        frozen = self.frozen & ~self.has_nan
-        frozen = frozen if stopped is None else frozen | stopped
-        return _masked(self._mask, where(self.dead | frozen, 0.0, gradient), 0.0)
+    def gradients(self, of_shifted: Node, stopped: Option = None) -> tuple[Node, None, Option]:
+        """Those of the logits, the mask and the temperature; 0 in `stopped` rows."""
+        frozen = self.frozen & ~isnan(self.rest)
+        still = self.dead | (frozen if stopped is None else frozen | stopped)
+        if self._temperature is None:
+            return _masked(self._mask, where(still, 0.0, of_shifted), 0.0), None, None
+        of_logits = where(still, 0.0, of_shifted * self._after * self._before)
+        moment = row_sum(where(still, 0.0, of_shifted * self.shifted))
+        return _masked(self._mask, of_logits, 0.0), None, -moment * self._after * self._before
 
 
-def softmax(dtype: str, x: Node, mask: Option, temperature: Option) -> Result:
+def softmax(dtype: str, x: Node, mask: Option, temperature: Option) -> ClosedForm:
     rows = _Rows(dtype, x, mask, temperature)
 
-    def gradients(g: Node) -> tuple[Node]:
+    def gradients(g: Node) -> tuple[Option, ...]:
         g = where(rows.weight.equals(0.0), 0.0, g)
         terms = rows.weight * g
         centred = where(rows.top, rows.less_total(g, terms), g - row_sum(terms) * rows.top_prob)
-        return (rows.to_logits(rows.prob * centred),)
+        return rows.gradients(rows.prob * centred)
 
-    return Result(_masked(mask, rows.prob, 0.0), gradients)
+    return ClosedForm(_masked(mask, rows.prob, 0.0), gradients)
 
 
-def log_softmax(dtype: str, x: Node, mask: Option, temperature: Option) -> Result:
+def log_softmax(dtype: str, x: Node, mask: Option, temperature: Option) -> ClosedForm:
     rows = _Rows(dtype, x, mask, temperature)
-    infinite = _overflows(rows.log_prob, dtype) if dtype in HALF_OVERFLOW else rows.dead
-    return Result(
-        _masked(mask, rows.log_prob, -math.inf),
-        lambda g: (rows.to_logits(rows.through_log_prob(where(infinite, 0.0, g))),),
-    )
+
+    def gradients(g: Node) -> tuple[Option, ...]:
+        g = where(rows.dead, 0.0, g)
+        return rows.gradients(where(rows.top, rows.less_total(g, g), g - rows.prob * row_sum(g)))
+
+    return ClosedForm(_masked(mask, rows.log_prob, -math.inf), gradients)
 
 
-def logsumexp(dtype: str, x: Node, mask: Option, temperature: None) -> Result:
+def logsumexp(dtype: str, x: Node, mask: Option) -> ClosedForm:
     rows = _Rows(dtype, x, mask, None)
-    value = rows.peak + rows.log_total
-    return Result(value, lambda g: (rows.to_logits(g * rows.prob, _overflows(value, dtype)),))
+    return ClosedForm(rows.peak + rows.log_total, lambda g: rows.gradients(g * rows.prob))
 
 
-def entropy_from_logits(dtype: str, x: Node, mask: Option, temperature: Option) -> Result:
+def entropy_from_logits(dtype: str, x: Node, mask: Option, temperature: Option) -> ClosedForm:
     rows = _Rows(dtype, x, mask, temperature)
     logs = where(rows.weight.equals(0.0), 0.0, rows.shifted)
     mean = row_sum(rows.weight * logs) * rows.top_prob
-    return Result(
-        rows.log_total - mean, lambda g: (rows.to_logits(g * (rows.prob * (mean - logs))),)
+    return ClosedForm(
+        rows.log_total - mean, lambda g: rows.gradients(g * (rows.prob * (mean - logs)))
     )
 
 
 def kl_divergence_from_logits(
     dtype: str, p_logits: Node, q_logits: Node, mask: Option, temperature: Option
-) -> Result:
+) -> ClosedForm:
+    """With `d = log(q / p)`, KL is `-sum(p * d)`, whose terms cancel when the rows are close.
+
+    Adding `sum(q - p)`, which is 0, gives `sum(p * (exp(d) - 1 - d))`, and no term of that is
+    negative. `d` is the `gap` between the shifted logits, less an `offset`: the logarithm of the
+    ratio of the rows' totals. That ratio is `1 + sum(p * expm1(gap))`, which keeps its small digits.
+
+    The gradients of the shifted logits are `-p * (d + KL)` and `q - p = p * expm1(d)`.
+    """
     p, q = _Rows(dtype, p_logits, mask, temperature), _Rows(dtype, q_logits, mask, temperature)
     both = ~(p.dead | q.dead)
     gap = q.shifted - p.shifted
@@ -173,128 +147,31 @@ def kl_divergence_from_logits(
     forbidden = row_sum(where(q.dead & ~p.dead, 1.0, 0.0)) > 0.0
     value = where(isnan(total), total, where(p.empty, 0.0, where(forbidden, math.inf, total)))
 
-    def gradients(g: Node) -> tuple[Node, Node]:
+    def gradients(g: Node) -> tuple[Option, ...]:
         stopped = isinf(value) | (p.empty & ~isnan(value))
         of_p = where(p.weight.equals(0.0), 0.0, -g * (p.prob * (d + total)))
         of_q = g * where(small, p.prob * (d + remainder), q.prob - p.prob)
-        return p.to_logits(of_p, stopped), q.to_logits(of_q, stopped)
+        (of_p, _, by_p), (of_q, _, by_q) = p.gradients(of_p, stopped), q.gradients(of_q, stopped)
+        return of_p, of_q, None, None if by_p is None or by_q is None else by_p + by_q
 
-    return Result(value, gradients)
-
-
-def _mass(probs: Node, mask: Option) -> Node:
-    return probs if mask is None else where(mask | (probs > 0.0), probs, 0.0)
+    return ClosedForm(value, gradients)
 
 
-def target_mass(dtype: str, probs: Node, mask: Option, class_weight: Option) -> Result:
-    mass = _mass(probs, mask)
-    mass = where((mass >= 0.0) & (mass < math.inf), mass, math.nan)
-    return Result(row_sum(mass if class_weight is None else mass * class_weight))
-
-
-def cross_entropy(
-    dtype: str,
-    logits: Node,
-    mask: Option,
-    state: Node,
-    probs: Option,
-    class_weight: Option,
-    smoothing: Option,
-) -> Result:
+def nll_of_class(dtype: str, logits: Node, mask: Option, index: Node, counts: Node) -> ClosedForm:
+    """With one target class, the gradient needs no sum over the row."""
     rows = _Rows(dtype, logits, mask, None)
-    if probs is None:
-        index = where(state < 0, 0, state)
-        chosen = _masked(
-            None if mask is None else take(mask, index), take(logits, index), -math.inf
-        )
-        at_top, shifted = rows.shift(chosen)
-        own = lift(1.0) if class_weight is None else take(class_weight, index)
-        loss = (rows.log_total - shifted) * own
-        weights = where(POSITION.equals(index), own, 0.0)
-    else:
-        weights = _mass(probs, mask) * (1.0 if class_weight is None else class_weight)
-        loss = row_sum(where(weights.equals(0.0), 0.0, -weights * rows.log_prob))
-    if smoothing is not None:
-        live = where(rows.dead, 0.0, 1.0)
-        share = live * (smoothing / where(rows.empty, 1.0, row_sum(live)))
-        share = share * (1.0 if class_weight is None else class_weight)
-        spread = row_sum(where(rows.dead, 0.0, -share * rows.log_prob))
-        loss = where(isinf(loss), loss, (1.0 - smoothing) * loss + spread)
-        weights = (1.0 - smoothing) * weights + share
+    nll = where(counts, rows.log_total - pick(rows.shifted, index), math.inf)
 
-    def gradients(g: Node) -> tuple[Node]:
-        stopped = (state < 0) | isinf(loss)
-        if probs is not None or smoothing is not None:
-            return (rows.to_logits(-g * rows.through_log_prob(weights), stopped),)
-        # With one target class, the sums over the weights need no pass.
-        at_target = where(at_top, -rows.rest * rows.top_prob, exp(shifted) * rows.top_prob - 1.0)
-        scale = g * own
-        elsewhere = rows.weight * (rows.top_prob * scale)
-        return (
-            rows.to_logits(where(POSITION.equals(index), at_target * scale, elsewhere), stopped),
-        )
+    def gradients(g: Node) -> tuple[Option, ...]:
+        at_top = -rows.rest * rows.top_prob
+        at_target = where(pick(rows.top, index), at_top, pick(rows.prob, index) - 1.0)
+        of_shifted = where(is_at(index), at_target * g, rows.weight * (rows.top_prob * g))
+        return rows.gradients(of_shifted, isinf(nll))
 
-    value = where(state.equals(INVALID), math.nan, where(state.equals(EXCLUDED), 0.0, loss))
-    return Result(value, gradients)
+    return ClosedForm(nll, gradients)
 
 
-def _x_log_x(x: Node) -> tuple[Node, Node]:
-    """The value and the slope."""
-    zero, logarithm = x.equals(0.0), log(x)
-    return where(zero, 0.0, x * logarithm), where(zero, 0.0, logarithm + 1.0)
-
-
-def x_log_x(dtype: str, x: Node) -> Result:
-    value, slope = _x_log_x(x)
-    return Result(
-        value, lambda g: (where(x.equals(0.0) | _overflows(value, dtype), 0.0, g * slope),)
-    )
-
-
-def entropy(dtype: str, probs: Node, mask: Option) -> Result:
-    p = _masked(mask, probs, 0.0)
-    terms, slope = _x_log_x(p)
-    value = 0.0 - row_sum(terms)
-    return Result(value, lambda g: (where(p.equals(0.0) | isinf(value), 0.0, -g * slope),))
-
-
-def kl_divergence(dtype: str, p: Node, q: Node, mask: Option) -> Result:
-    p, q = _masked(mask, p, 0.0), _masked(mask, q, 0.0)
-    ratio = p / q
-    in_range = (ratio >= SMALLEST_NORMAL[dtype]) & (ratio <= LARGEST[dtype])
-    # The remainder restores what rounding the ratio lost, which is all there is for close rows.
-    remainder = where(abs(p - q) <= 0.25 * q, (p - q) / q - (ratio - 1.0), 0.0)
-    log_ratio = where(in_range, log(ratio) + remainder / ratio, log(p) - log(q))
-    absent = p.equals(0.0)
-    terms = where((p >= 0.0) & (q >= 0.0), where(absent, 0.0, p * log_ratio), math.nan)
-    value = row_sum(terms)
-
-    def gradients(g: Node) -> tuple[Node, Node]:
-        stopped = absent | isinf(value)
-        return where(stopped, 0.0, g * (log_ratio + 1.0)), where(stopped, 0.0, -g * p / q)
-
-    return Result(value, gradients)
-
-
-def replace_nan(dtype: str, x: Node, value: Node) -> Result:
-    kept = abs(x) < math.inf
-    return Result(where(isnan(x), value, x), lambda g: (where(kept, g, 0.0),))
-
-
-def nan_to_num(dtype: str, x: Node, nan: Node, posinf: Node, neginf: Node) -> Result:
-    kept = abs(x) < math.inf
-    value = where(kept, x, where(isnan(x), nan, where(x > 0.0, posinf, neginf)))
-    return Result(value, lambda g: (where(kept, g, 0.0),))
-
-
-# The sampler's inputs, which have no formula of their own
-
-
-def class_weights(dtype: str, x: Node, mask: Option, temperature: Option) -> Result:
-    """Weights whose largest is 1: -0.0 at dead classes, and NaN somewhere in a NaN row."""
-    rows = _Rows(dtype, x, mask, temperature)
-    return Result(_nan_unless_valid(temperature, where(rows.dead, -0.0, rows.weight)))
-
-
-def masked_logits(dtype: str, x: Node, mask: Option) -> Result:
-    return Result(_masked(mask, x, -math.inf))
+def class_weights(dtype: str, x: Node, temperature: Option) -> Node:
+    """For the samplers: weights whose largest is 1, with -0.0 at dead classes."""
+    rows = _Rows(dtype, x, None, temperature)
+    return rows.nan_unless_valid(where(rows.dead, -0.0, rows.weight))

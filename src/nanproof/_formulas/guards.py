@@ -4,73 +4,74 @@ A `where` on a result is too late: the other side's derivative is still computed
 NaN. So a formula first swaps its singular inputs for harmless ones, then selects the result.
 """
 
-from collections.abc import Callable
+import math
 
-from nanproof._calls.arguments import Call
 from nanproof._core.backend import Backend
 from nanproof._core.dtypes import LARGEST, SMALLEST_NORMAL
-from nanproof._core.op import Task
-from nanproof._core.typing import Array, ArrayLike
+from nanproof._core.typing import Array
 
 
-def elementwise(formula: Callable[..., Array], **operands: ArrayLike) -> Array:
-    """Check the operands of an elementwise function and run its formula."""
-    call = Call(operands)
-    b = call.backend
-    return b.finish(b.run(Task(formula, call.dtype), call.elementwise(*operands)))
-
-
-def hold(b: Backend, condition: Array, x: Array) -> Array:
+def stop_where(backend: Backend, condition: Array, x: Array) -> Array:
     """`x`, with no derivative where `condition` is true."""
-    return b.xp.where(condition, b.constant(x), x)
+    return backend.xp.where(condition, backend.stop_gradient(x), x)
 
 
-def hold_infinite(b: Backend, x: Array) -> Array:
-    return hold(b, b.xp.isinf(x), x)
+def stop_at_infinity(backend: Backend, x: Array) -> Array:
+    return stop_where(backend, backend.xp.isinf(x), x)
 
 
-def with_value(b: Backend, value: Array, finite: Array) -> Array:
+def with_value(backend: Backend, value: Array, finite: Array) -> Array:
     """The constant `value`, with the derivatives of `finite`, which differs only by rounding."""
-    return value + (finite - b.constant(finite))
+    return value + backend.change(finite)
 
 
-def is_zero(b: Backend, x: Array) -> Array:
+def is_zero(backend: Backend, x: Array) -> Array:
     """True where arithmetic sees 0, as it does for a subnormal number under XLA.
 
     A compiler may merge `x == 0` with `isinf(x)` into one test of the bits, which does not.
     """
-    return b.xp.equal(b.constant(x) * 2.0, 0.0)
+    return backend.xp.equal(backend.stop_gradient(x) * 2.0, 0.0)
 
 
-def zero_unless_nan(b: Backend, x: Array) -> Array:
+def zero_unless_nan(backend: Backend, x: Array) -> Array:
     """0, or NaN where `x` is. A compiler would fold `0 * x`."""
-    return b.xp.where(b.xp.isnan(x), b.constant(x), 0.0)
+    return backend.xp.where(backend.xp.isnan(x), backend.stop_gradient(x), 0.0)
 
 
-def division_headroom(b: Backend, divisor: Array) -> Array:
+def division_headroom(backend: Backend, divisor: Array) -> Array:
     """A factor for both sides of a division: XLA may use the reciprocal, and flush it to 0."""
-    return b.xp.where(b.xp.abs(divisor) > 2.0**64, 0.25, b.xp.ones_like(divisor))
+    return backend.xp.where(backend.xp.abs(divisor) > 2.0**64, 0.25, backend.xp.ones_like(divisor))
 
 
-def growth(b: Backend, x: Array) -> Array:
+def rescaling(backend: Backend, peak: Array) -> Array:
+    """A power of two that takes `peak` to within a third of the dtype's range of exponents.
+
+    It is 1 for ordinary numbers. Products of two such results, and long sums of them, stay in range.
+    """
+    xp, third = backend.xp, 2.0 ** (math.log2(LARGEST[backend.dtype_of(peak)]) // 3)
+    return xp.where(
+        peak > third, third**-2, xp.where(peak < 1 / third, third**2, xp.ones_like(peak))
+    )
+
+
+def relative_change(backend: Backend, x: Array) -> Array:
     """`x / x0 - 1` at `x0 = x`: always 0, but it carries the derivatives of a finite, nonzero `x`.
 
     Frameworks differentiate `1 / x` through `x ** -2`, which overflows long before the derivative
     that is wanted does. Dividing by a constant first keeps every step in range.
     """
-    value = b.constant(x)
-    return b.divide(x - value, value)
+    return backend.divide(backend.change(x), backend.stop_gradient(x))
 
 
-def log(b: Backend, x: Array) -> Array:
+def log(backend: Backend, x: Array) -> Array:
     """The logarithm of a finite, nonzero `x`."""
-    return b.xp.log(b.constant(x)) + b.xp.log1p(growth(b, x))
+    return backend.xp.log(backend.stop_gradient(x)) + backend.xp.log1p(relative_change(backend, x))
 
 
-def log_ratio(b: Backend, p: Array, q: Array) -> Array:
+def log_ratio(backend: Backend, p: Array, q: Array) -> Array:
     """`log(p / q)` of finite, positive operands, accurate however close or far apart they are."""
-    xp, dtype = b.xp, b.dtype_of(p)
-    p0, q0 = b.constant(p), b.constant(q)
+    xp, dtype = backend.xp, backend.dtype_of(p)
+    p0, q0 = backend.stop_gradient(p), backend.stop_gradient(q)
     ratio = p0 / q0
     close = xp.abs(p0 - q0) <= 0.25 * q0
     in_range = (ratio >= SMALLEST_NORMAL[dtype]) & (ratio <= LARGEST[dtype])
@@ -79,19 +80,19 @@ def log_ratio(b: Backend, p: Array, q: Array) -> Array:
         xp.log1p(xp.where(close, p0 - q0, 0.0) / q0),
         xp.where(in_range, xp.log(ratio), xp.log(p0) - xp.log(q0)),
     )
-    return value + (xp.log1p(growth(b, p)) - xp.log1p(growth(b, q)))
+    return value + (xp.log1p(relative_change(backend, p)) - xp.log1p(relative_change(backend, q)))
 
 
-def product(b: Backend, x: Array, y: Array) -> Array:
+def product(backend: Backend, x: Array, y: Array) -> Array:
     """`x * y`, with no derivative where it is infinite."""
-    xp = b.xp
-    value = b.constant(x) * b.constant(y)
+    xp = backend.xp
+    value = backend.stop_gradient(x) * backend.stop_gradient(y)
     infinite = xp.isinf(value)
     return xp.where(infinite, value, xp.where(infinite, 0.0, x) * xp.where(infinite, 0.0, y))
 
 
-def gated_product(b: Backend, x: Array, gate: Array) -> Array:
+def gated_product(backend: Backend, x: Array, gate: Array) -> Array:
     """`x * gate`, and 0 where the gate is 0. A closed gate keeps its slope if `x` is finite."""
-    xp = b.xp
-    absorbed = is_zero(b, gate) & ~xp.isfinite(x)
-    return product(b, xp.where(absorbed, 0.0, x), gate)
+    xp = backend.xp
+    absorbed = is_zero(backend, gate) & ~xp.isfinite(x)
+    return product(backend, xp.where(absorbed, 0.0, x), gate)

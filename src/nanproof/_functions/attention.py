@@ -1,10 +1,10 @@
 """Scaled dot-product attention."""
 
 import math
-from typing import Literal
+from typing import Literal, TypeAlias, overload
 
 from nanproof._calls.arguments import (
-    Call,
+    Arguments,
     broadcast_shape,
     check_broadcasts_to,
     check_choice,
@@ -14,22 +14,61 @@ from nanproof._calls.arguments import (
 )
 from nanproof._calls.dispatch import public
 from nanproof._core.backend import Backend
-from nanproof._core.op import Task, with_rank
-from nanproof._core.typing import Array, ArrayLike, Shape
-from nanproof._formulas.guards import hold_infinite, zero_unless_nan
+from nanproof._core.op import Task, op
+from nanproof._core.typing import Array, ArrayLike, ArrayT, MixedInput, Shape
+from nanproof._formulas.guards import stop_at_infinity, zero_unless_nan
+from nanproof._formulas.visibility import visible_keys, without_unseen
 from nanproof._functions.softmax import softmax
 
+Causal: TypeAlias = bool | Literal["lower_right", "upper_left"]
 
+
+@overload
+def attention(
+    query: MixedInput[ArrayT],
+    key: MixedInput[ArrayT],
+    value: MixedInput[ArrayT],
+    *,
+    where: ArrayLike = ...,
+    bias: ArrayLike = ...,
+    scale: ArrayLike = ...,
+    causal: Causal = ...,
+    return_weights: Literal[False] = ...,
+) -> ArrayT: ...
+@overload
+def attention(
+    query: MixedInput[ArrayT],
+    key: MixedInput[ArrayT],
+    value: MixedInput[ArrayT],
+    *,
+    where: ArrayLike = ...,
+    bias: ArrayLike = ...,
+    scale: ArrayLike = ...,
+    causal: Causal = ...,
+    return_weights: Literal[True],
+) -> tuple[ArrayT, ArrayT]: ...
+@overload
+def attention(
+    query: MixedInput[ArrayT],
+    key: MixedInput[ArrayT],
+    value: MixedInput[ArrayT],
+    *,
+    where: ArrayLike = ...,
+    bias: ArrayLike = ...,
+    scale: ArrayLike = ...,
+    causal: Causal = ...,
+    return_weights: bool,
+) -> ArrayT | tuple[ArrayT, ArrayT]: ...
 @public
 def attention(
-    query: ArrayLike,
-    key: ArrayLike,
-    value: ArrayLike,
+    query: MixedInput[ArrayT],
+    key: MixedInput[ArrayT],
+    value: MixedInput[ArrayT],
     *,
     where: ArrayLike = None,
     bias: ArrayLike = None,
     scale: ArrayLike = None,
-    causal: bool | Literal["lower_right", "upper_left"] = False,
+    causal: Causal = False,
     return_weights: bool = False,
 ) -> Array:
     """Compute ``softmax(scale * query @ key.T + bias) @ value``.
@@ -54,23 +93,43 @@ def attention(
         meets: ``"lower_right"`` if earlier keys are cached.
     return_weights : bool
         Return the pair (output, weights).
+
+    Returns
+    -------
+    output : array, shape (..., queries, value_features)
+    weights : array, shape (..., queries, keys)
+        With `return_weights` only. Both have the widest dtype of `query`, `key` and `value`.
+
+    References
+    ----------
+    Vaswani and others, "Attention is all you need", 2017.
+
+    Examples
+    --------
+    >>> query, key, value = np.ones((2, 1)), [[1.0], [np.nan]], [[7.0], [np.nan]]
+    >>> nf.attention(query, key, value, where=[[True, False], [False, False]])
+    array([[7.],
+           [0.]])
     """
-    call = Call({"query": query, "key": key, "value": value}, where=where, bias=bias, scale=scale)
-    b = call.backend
-    q, k, v = call.floats("query"), call.floats("key"), call.floats("value")
-    shape = _scores_shape(b.shape(q), b.shape(k), b.shape(v))
-    offsets, factor = call.optional_floats("bias"), call.optional_floats("scale")
+    given = Arguments(
+        {"query": query, "key": key, "value": value}, where=where, bias=bias, scale=scale
+    )
+    backend = given.backend
+    q, k, v = given.floats("query"), given.floats("key"), given.floats("value")
+    shape = _scores_shape(backend.shape(q), backend.shape(k), backend.shape(v))
+    offsets = given.optional_floats("bias")
+    factor = None if scale is None else given.number_or_floats("scale")
     if offsets is not None:
-        if b.dtype_of(call.array("bias")) == "bool":
+        if given.form("bias")[1] == "bool":
             raise TypeError("`bias` has dtype bool, but it is added; pass a mask as `where`.")
-        check_broadcasts_to("bias", b.shape(offsets), shape)
-    if factor is not None and b.shape(factor):
-        raise ValueError(f"`scale` has shape {b.shape(factor)}; it must be a scalar.")
+        check_broadcasts_to("bias", backend.shape(offsets), shape)
+    if factor is not None and given.shape(factor):
+        raise ValueError(f"`scale` has shape {given.shape(factor)}; it must be a scalar.")
     if is_number(scale) and not -math.inf < scale < math.inf:
         raise ValueError(f"`scale` must be finite, got {scale}.")
     options = (_diagonal(causal, shape), check_flag("return_weights", return_weights))
-    arrays = [q, k, v, call.mask(shape), offsets, factor]
-    return b.run(Task(_attention, call.dtype, options=options), arrays)
+    arrays = [q, k, v, given.mask(shape), offsets, factor]
+    return backend.run(Task(_attention, given.dtype, options=options), arrays)
 
 
 def _scores_shape(q: Shape | None, k: Shape | None, v: Shape | None) -> Shape | None:
@@ -107,29 +166,9 @@ def _diagonal(causal: object, shape: Shape | None) -> str | None:
     return "upper_left"
 
 
-def _visible(
-    b: Backend, q: Array, k: Array, mask: Array | None, bias: Array | None, diagonal: str | None
-) -> Array | None:
-    """True where a query may see a key; None if all may."""
-    xp = b.xp
-    parts = [] if mask is None else [mask]
-    if bias is not None:
-        parts.append(xp.not_equal(bias, -math.inf))
-    if diagonal is not None:
-        queries, keys = b.length(xp.matrix_transpose(q)), b.length(xp.matrix_transpose(k))
-        if diagonal == "upper_left":
-            parts.append(b.arange(keys, k) <= b.arange(queries, q)[:, None])
-        else:
-            # Distances from the end, so that no size needs to be known or cast.
-            parts.append(xp.flip(b.arange(keys, k)) >= xp.flip(b.arange(queries, q))[:, None])
-    visible = None
-    for part in parts:
-        visible = part if visible is None else visible & part
-    return None if visible is None else with_rank(b, visible, 2)
-
-
+@op("other", native=lambda backend: backend.fused_attention)
 def _attention(
-    b: Backend,
+    backend: Backend,
     q: Array,
     k: Array,
     v: Array,
@@ -139,43 +178,27 @@ def _attention(
     diagonal: str | None,
     return_weights: bool,
 ) -> Array:
-    xp = b.xp
-    visible = _visible(b, q, k, mask, bias, diagonal)
+    xp = backend.xp
+    visible = visible_keys(backend, q, k, mask, bias, diagonal)
     if visible is not None:
-        # A weight of 0 does not hide a NaN from a matrix product.
-        seen = xp.any(visible, axis=-2)[..., None]
-        k, v = xp.where(seen, k, 0.0), xp.where(seen, v, 0.0)
-        q = xp.where(xp.any(visible, axis=-1, keepdims=True), q, 0.0)
+        q, k, v = without_unseen(backend, q, k, v, visible)
 
     # An infinite query is the limit of its direction, which is a temperature of 0.
     infinite = xp.isinf(q)
-    sharp = xp.any(infinite, axis=-1, keepdims=True)
-    q = xp.where(sharp, xp.where(infinite, b.sign(b.constant(q)), zero_unless_nan(b, q)), q)
+    sharp = backend.any(infinite)
+    direction = xp.where(
+        infinite, backend.sign(backend.stop_gradient(q)), zero_unless_nan(backend, q)
+    )
+    q = xp.where(sharp, direction, q)
     if scale is None:
-        scale = 1.0 / xp.sqrt(b.sum(xp.ones_like(q)))
-    only_causal = mask is None and bias is None and diagonal == "upper_left"
-    task = Task(_attend, b.dtype_of(q), options=(only_causal, return_weights))
-    return b.run(task, [q * scale, k, v, sharp, visible, bias])
-
-
-def _attend(
-    b: Backend,
-    q: Array,
-    k: Array,
-    v: Array,
-    sharp: Array,
-    visible: Array | None,
-    bias: Array | None,
-    only_causal: bool,  # lets a fused route skip the hidden half
-    return_weights: bool,
-) -> Array:
-    xp = b.xp
-    scores = b.matmul(q, xp.matrix_transpose(k))
+        scale = 1.0 / xp.sqrt(backend.sum(xp.ones_like(q)))
+    scores = backend.matmul(q * scale, xp.matrix_transpose(k))
     if bias is not None:
         scores = scores + xp.where(sharp & xp.isfinite(bias), 0.0, bias)
     if visible is not None:
-        scores, visible = b.broadcast_pair(scores, visible)
-    temperature = with_rank(b, b.cast(~sharp, b.dtype_of(q)), len(b.shape(scores) or ()))
+        scores, visible = backend.broadcast_pair(scores, visible)
+    temperature = backend.cast(~sharp, backend.dtype_of(q))
+    temperature = backend.with_leading_axes(temperature, len(backend.shape(scores) or ()))
     weights = softmax(scores, where=visible, temperature=temperature)
-    output = hold_infinite(b, b.matmul(weights, v))
+    output = stop_at_infinity(backend, backend.matmul(weights, v))
     return (output, weights) if return_weights else output

@@ -1,237 +1,258 @@
 """Entropies and divergences, in nats."""
 
 import math
-from typing import Literal
 
-from nanproof._calls.arguments import Call, check_axes, check_choice, check_flag
+from nanproof._calls.arguments import check_flag
 from nanproof._calls.dispatch import public
+from nanproof._calls.rows import over_rows
 from nanproof._core.backend import Backend
-from nanproof._core.op import map_rows
+from nanproof._core.op import op
 from nanproof._core.series import exp_remainder
-from nanproof._core.typing import Array, ArrayLike, Axis
-from nanproof._formulas.categorical import Categorical, Totals
+from nanproof._core.typing import Array, ArrayLike, ArrayT, Axis, Input, MixedInput
+from nanproof._formulas import closed_forms
+from nanproof._formulas.categorical import Categorical
 from nanproof._formulas.guards import (
-    division_headroom,
-    growth,
-    hold,
-    hold_infinite,
     is_zero,
     log_ratio,
+    stop_at_infinity,
+    stop_where,
     with_value,
     zero_unless_nan,
 )
-from nanproof._functions.logarithms import x_log_x
-from nanproof._functions.softmax import over_logits
+from nanproof._functions.logarithms import _xlogx
 
 
 @public
 def entropy(
-    probs: ArrayLike, axis: Axis = -1, *, where: ArrayLike = None, keepdims: bool = False
-) -> Array:
-    """Compute ``-sum(xlogx(probs))``. A probability of 0 adds nothing and gets gradient 0.
+    probs: Input[ArrayT], axis: Axis = -1, *, where: ArrayLike = None, keepdims: bool = False
+) -> ArrayT:
+    """Compute ``-sum(probs * log(probs))`` along `axis`.
+
+    A probability of 0 adds nothing and gets gradient 0. A negative one makes its row NaN.
 
     Parameters
     ----------
     probs : array_like
         Taken as given, not renormalised.
-    axis, where, keepdims
-        As in `logsumexp`.
+    axis : int, tuple of int or None
+        The axes to reduce; None means all.
+    where : array_like of bool, optional
+        Broadcasts to the input. An entry where it is false is excluded, and may hold anything.
+    keepdims : bool
+        Keep the reduced axes, with size 1.
+
+    Returns
+    -------
+    array
+        Of the shape of `probs` less `axis`, and its dtype, or float32 for a half.
+
+    Examples
+    --------
+    >>> nf.entropy([[0.5, 0.5, 0.0], [1.0, 0.0, 0.0]]).round(4)
+    array([0.6931, 0.    ])
     """
-    call = Call({"probs": probs}, where=where)
-    p = call.floats("probs")
-    shape = call.backend.shape(p)
-    axes, keep = check_axes(axis, shape), check_flag("keepdims", keepdims)
-    return map_rows(call.backend, _entropy, call.working, [p, call.mask(shape)], axes, keep)
+    keepdims = check_flag("keepdims", keepdims)
+    return over_rows(_entropy, {"probs": probs}, axis, keepdims=keepdims, widen=True, where=where)
+
+
+@op("reduction")
+def _entropy(backend: Backend, probs: Array, mask: Array | None) -> Array:
+    p = probs if mask is None else backend.xp.where(mask, probs, 0.0)
+    return stop_at_infinity(backend, 0.0 - backend.sum(backend.apply(_xlogx, p)))
 
 
 @public
 def entropy_from_logits(
-    logits: ArrayLike,
+    logits: Input[ArrayT],
     axis: Axis = -1,
     *,
     where: ArrayLike = None,
     temperature: ArrayLike = 1.0,
     keepdims: bool = False,
-) -> Array:
-    """Compute the entropy of ``softmax(logits)``. It is never negative, and 0 for an empty row.
+) -> ArrayT:
+    """Compute ``entropy(softmax(logits / temperature))`` along `axis`.
+
+    It is never negative. A row with nothing above `-inf` gives 0, and one with k entries that are
+    `+inf` gives ``log(k)``, both with gradient 0.
 
     Parameters
     ----------
     logits : array_like
-    axis, where, temperature, keepdims
-        As in `softmax` and `logsumexp`.
+    axis : int, tuple of int or None
+        The axes to reduce; None means all.
+    where : array_like of bool, optional
+        Broadcasts to the input. An entry where it is false is excluded, and may hold anything.
+    temperature : number or array_like
+        At least 0. An array has the input's rank, and size 1 along `axis`.
+    keepdims : bool
+        Keep the reduced axes, with size 1.
+
+    Returns
+    -------
+    array
+        Of the shape of `logits` less `axis`, and its dtype, or float32 for a half.
+
+    Examples
+    --------
+    >>> nf.entropy_from_logits([[0.0, 0.0, -np.inf], [-np.inf] * 3]).round(4)
+    array([0.6931, 0.    ])
     """
-    keep = check_flag("keepdims", keepdims)
-    return over_logits(_entropy_from_logits, "logits", logits, axis, where, temperature, keep, True)
+    return over_rows(
+        _entropy_from_logits,
+        {"logits": logits},
+        axis,
+        keepdims=check_flag("keepdims", keepdims),
+        widen=True,
+        where=where,
+        temperature=temperature,
+    )
+
+
+@op("reduction", closed_form=closed_forms.entropy_from_logits)
+def _entropy_from_logits(
+    backend: Backend, logits: Array, mask: Array | None, temperature: Array | None
+) -> Array:
+    return Categorical(backend, logits, mask, temperature).entropy()
 
 
 @public
 def kl_divergence(
-    p: ArrayLike, q: ArrayLike, axis: Axis = -1, *, where: ArrayLike = None, keepdims: bool = False
-) -> Array:
-    """Compute ``sum(p * log(p / q))``: `+inf` if `q` is 0 anywhere that `p` is not.
+    p: MixedInput[ArrayT],
+    q: MixedInput[ArrayT],
+    axis: Axis = -1,
+    *,
+    where: ArrayLike = None,
+    keepdims: bool = False,
+) -> ArrayT:
+    """Compute ``sum(p * log(p / q))`` along `axis`.
+
+    An entry where `p` is 0 adds nothing and gets gradient 0. The result is `+inf` if `q` is 0
+    anywhere that `p` is not, and NaN if either has a negative entry.
 
     Parameters
     ----------
     p, q : array_like
         Probabilities, taken as given. They broadcast against each other.
-    axis, where, keepdims
-        As in `logsumexp`.
+    axis : int, tuple of int or None
+        The axes to reduce; None means all.
+    where : array_like of bool, optional
+        Broadcasts to the input. An entry where it is false is excluded, and may hold anything.
+    keepdims : bool
+        Keep the reduced axes, with size 1.
+
+    Returns
+    -------
+    array
+        Of their shape less `axis`, and their wider dtype, or float32 for halves.
+
+    Examples
+    --------
+    >>> nf.kl_divergence([[1.0, 0.0], [0.5, 0.5]], [[0.5, 0.0], [1.0, 0.0]]).round(4)
+    array([0.6931,    inf])
     """
-    call = Call({"p": p, "q": q}, where=where)
-    pair = call.pair("p", "q")
-    shape = call.backend.shape(pair[0])
-    axes, keep = check_axes(axis, shape), check_flag("keepdims", keepdims)
-    arrays = [*pair, call.mask(shape)]
-    return map_rows(call.backend, _kl_divergence, call.working, arrays, axes, keep)
+    keepdims, operands = check_flag("keepdims", keepdims), {"p": p, "q": q}
+    return over_rows(_kl_divergence, operands, axis, keepdims=keepdims, widen=True, where=where)
+
+
+@op("reduction")
+def _kl_divergence(backend: Backend, p: Array, q: Array, mask: Array | None) -> Array:
+    xp = backend.xp
+    if mask is not None:
+        p, q = xp.where(mask, p, 0.0), xp.where(mask, q, 0.0)
+    invalid = ~((p >= 0) & (q >= 0)) | (xp.isinf(p) & xp.isinf(q))
+    absent, forbidden = is_zero(backend, p), is_zero(backend, q) | xp.isinf(p)
+    fixed = invalid | absent | forbidden | xp.isinf(q)
+    terms = xp.where(fixed, 0.0, p) * log_ratio(
+        backend, xp.where(fixed, 1.0, p), xp.where(fixed, 1.0, q)
+    )
+    terms = xp.where(forbidden, math.inf, xp.where(xp.isinf(q), -math.inf, terms))
+    return stop_at_infinity(
+        backend, backend.sum(xp.where(invalid, math.nan, xp.where(absent, 0.0, terms)))
+    )
 
 
 @public
 def kl_divergence_from_logits(
-    p_logits: ArrayLike,
-    q_logits: ArrayLike,
+    p_logits: MixedInput[ArrayT],
+    q_logits: MixedInput[ArrayT],
     axis: Axis = -1,
     *,
     where: ArrayLike = None,
     temperature: ArrayLike = 1.0,
     keepdims: bool = False,
-) -> Array:
-    """Compute ``KL(softmax(p_logits) || softmax(q_logits))``.
+) -> ArrayT:
+    """Compute ``kl_divergence(softmax(p_logits), softmax(q_logits))`` along `axis`.
 
-    It is never negative, is exactly 0 for equal rows, and stays accurate for close ones.
+    It is never negative, is exactly 0 for equal rows, and stays accurate for close ones. It is 0
+    if `p_logits` has nothing above `-inf`, and `+inf` if a class is `-inf` in `q_logits` alone.
 
     Parameters
     ----------
     p_logits, q_logits : array_like
-        They broadcast against each other.
-    axis, where, temperature, keepdims
-        As in `softmax` and `logsumexp`; they apply to both.
-    """
-    call = Call({"p_logits": p_logits, "q_logits": q_logits}, where=where, temperature=temperature)
-    pair = call.pair("p_logits", "q_logits")
-    shape = call.backend.shape(pair[0])
-    axes, keep = check_axes(axis, shape), check_flag("keepdims", keepdims)
-    arrays = [*pair, call.mask(shape), call.temperature(shape, axes)]
-    return map_rows(call.backend, _kl_divergence_from_logits, call.working, arrays, axes, keep)
-
-
-@public
-def weight_entropy(
-    w: ArrayLike,
-    axis: Axis = None,
-    *,
-    mode: Literal["normalized_abs", "abs", "positive", "softmax"] = "normalized_abs",
-) -> Array:
-    """Compute an entropy of weights, which may be zero or negative.
-
-    Parameters
-    ----------
-    w : array_like
+        They broadcast against each other. `where` and `temperature` apply to both.
     axis : int, tuple of int or None
         The axes to reduce; None means all.
-    mode : {"normalized_abs", "abs", "positive", "softmax"}
-        ``"normalized_abs"``: the entropy of ``abs(w) / sum(abs(w))``; bounded, scale-free, and 0
-        for all zeros. ``"abs"``: ``-sum(xlogx(abs(w)))``; unbounded below. ``"positive"``:
-        ``-sum(xlogx(w))`` over ``w > 0``; unbounded below. ``"softmax"``:
-        ``entropy_from_logits(w)``.
+    where : array_like of bool, optional
+        Broadcasts to the input. An entry where it is false is excluded, and may hold anything.
+    temperature : number or array_like
+        At least 0. An array has the input's rank, and size 1 along `axis`.
+    keepdims : bool
+        Keep the reduced axes, with size 1.
+
+    Returns
+    -------
+    array
+        Of their shape less `axis`, and their wider dtype, or float32 for halves.
+
+    Examples
+    --------
+    >>> print(f"{nf.kl_divergence_from_logits([0.0, 0.0, -np.inf], [0.0, 1e-10, -np.inf]):.3}")
+    1.25e-21
     """
-    check_choice("mode", mode, WEIGHT_ENTROPY_MODES)
-    if mode == "softmax":
-        return over_logits(_entropy_from_logits, "w", w, axis, None, 1.0, False, True)
-    call = Call({"w": w})
-    weights = call.floats("w")
-    axes = check_axes(axis, call.backend.shape(weights))
-    return map_rows(call.backend, _WEIGHT_ENTROPIES[mode], call.working, [weights], axes, False)
+    return over_rows(
+        _kl_divergence_from_logits,
+        {"p_logits": p_logits, "q_logits": q_logits},
+        axis,
+        keepdims=check_flag("keepdims", keepdims),
+        widen=True,
+        where=where,
+        temperature=temperature,
+    )
 
 
-def _entropy(b: Backend, probs: Array, mask: Array | None) -> Array:
-    p = probs if mask is None else b.xp.where(mask, probs, 0.0)
-    return hold_infinite(b, 0.0 - b.sum(x_log_x(b, p)))
-
-
-def _entropy_from_logits(
-    b: Backend, logits: Array, mask: Array | None, temperature: Array | None
-) -> Array:
-    return Categorical(b, logits, mask, temperature).entropy()
-
-
-def _kl_divergence(b: Backend, p: Array, q: Array, mask: Array | None) -> Array:
-    xp = b.xp
-    if mask is not None:
-        p, q = xp.where(mask, p, 0.0), xp.where(mask, q, 0.0)
-    invalid = ~((p >= 0) & (q >= 0)) | (xp.isinf(p) & xp.isinf(q))
-    absent, forbidden = is_zero(b, p), is_zero(b, q) | xp.isinf(p)
-    fixed = invalid | absent | forbidden | xp.isinf(q)
-    terms = xp.where(fixed, 0.0, p) * log_ratio(b, xp.where(fixed, 1.0, p), xp.where(fixed, 1.0, q))
-    terms = xp.where(forbidden, math.inf, xp.where(xp.isinf(q), -math.inf, terms))
-    return hold_infinite(b, b.sum(xp.where(invalid, math.nan, xp.where(absent, 0.0, terms))))
-
-
+@op("reduction", closed_form=closed_forms.kl_divergence_from_logits)
 def _kl_divergence_from_logits(
-    b: Backend, p_logits: Array, q_logits: Array, mask: Array | None, temperature: Array | None
+    backend: Backend,
+    p_logits: Array,
+    q_logits: Array,
+    mask: Array | None,
+    temperature: Array | None,
 ) -> Array:
     """With `d = log(q / p)`, the sum of `p * (exp(d) - 1 - d)`, whose terms cannot cancel."""
-    xp, dtype = b.xp, b.dtype_of(p_logits)
-    p_rows = Categorical(b, p_logits, mask, temperature)
-    q_rows = Categorical(b, q_logits, mask, temperature)
+    xp, dtype = backend.xp, backend.dtype_of(p_logits)
+    p_rows = Categorical(backend, p_logits, mask, temperature)
+    q_rows = Categorical(backend, q_logits, mask, temperature)
     p, q, both = p_rows.probs(), q_rows.probs(), ~(p_rows.dead | q_rows.dead)
 
     # Subtracting the log-probabilities would lose the digits in which close rows differ.
-    gap = b.constant(q_rows.shifted - p_rows.shifted)
+    gap = backend.stop_gradient(q_rows.shifted - p_rows.shifted)
     small = both & (xp.abs(gap) <= 1)
     small_gap = xp.where(small, gap, 0.0)
     ratio = q_rows.totals.total / p_rows.totals.total
-    excess = b.sum(
+    excess = backend.sum(
         xp.where(small, p * (small_gap + exp_remainder(small_gap, dtype)), q * ratio - p)
     )
-    excess, ratio = b.constant(excess), b.constant(ratio)
+    excess, ratio = backend.stop_gradient(excess), backend.stop_gradient(ratio)
     near = xp.abs(excess) < 0.25
     offset = xp.where(near, xp.log1p(xp.where(near, excess, 0.0)), xp.log(ratio))
     plain = xp.where(both, q_rows.log_probs(), 0.0) - xp.where(both, p_rows.log_probs(), 0.0)
-    d = with_value(b, xp.where(both, gap - offset, 0.0), plain)
-    d = hold(b, xp.equal(p, 0.0), d)  # its tangent may have overflowed
+    d = with_value(backend, xp.where(both, gap - offset, 0.0), plain)
+    d = stop_where(backend, xp.equal(p, 0.0), d)  # its tangent may have overflowed
 
     small = both & (xp.abs(d) <= 1)
     terms = xp.where(small, p * exp_remainder(xp.where(small, d, 0.0), dtype), q - p * (1.0 + d))
-    total = b.sum(terms)
-    forbidden = xp.any(q_rows.dead & ~p_rows.dead, axis=-1, keepdims=True)
-    nothing = zero_unless_nan(b, total)
+    total = backend.sum(terms)
+    forbidden = backend.any(q_rows.dead & ~p_rows.dead)
+    nothing = zero_unless_nan(backend, total)
     total = xp.where(p_rows.empty, nothing, xp.where(forbidden, nothing + math.inf, total))
-    return hold_infinite(b, total)
-
-
-def _magnitude(b: Backend, w: Array) -> Array:
-    return b.xp.where(w < 0, -w, w)
-
-
-def _abs_entropy(b: Backend, w: Array) -> Array:
-    return _entropy(b, _magnitude(b, w), None)
-
-
-def _positive_entropy(b: Backend, w: Array) -> Array:
-    return _entropy(b, w, (w > 0) | b.xp.isnan(w))
-
-
-def _normalized_entropy(b: Backend, w: Array) -> Array:
-    xp = b.xp
-    size = _magnitude(b, w)
-    infinite = xp.isinf(size)
-    shared = xp.where(infinite, 1.0, zero_unless_nan(b, size))
-    size = xp.where(xp.any(infinite, axis=-1, keepdims=True), shared, size)
-    size = size * division_headroom(b, b.max(b.constant(size)))
-
-    is_top = b.one_at(b.argmax(b.constant(size)), size)
-    top = b.sum(xp.where(is_top, size, 0.0))
-    top = xp.where(is_zero(b, top), 1.0, top)
-    peak, skipped = b.constant(top), is_top | is_zero(b, size)
-    weights = b.divide(xp.where(skipped, 0.0, size), peak)
-    logs = log_ratio(b, xp.where(skipped, peak, size), peak)
-    return Totals(b, b.sum(weights), xp.log1p(growth(b, top))).entropy(b.sum(weights * logs))
-
-
-_WEIGHT_ENTROPIES = {
-    "normalized_abs": _normalized_entropy,
-    "abs": _abs_entropy,
-    "positive": _positive_entropy,
-}
-WEIGHT_ENTROPY_MODES = (*_WEIGHT_ENTROPIES, "softmax")
+    return stop_at_infinity(backend, total)

@@ -3,103 +3,217 @@
 import math
 
 from nanproof._calls.dispatch import public
+from nanproof._calls.rows import elementwise
 from nanproof._core.backend import Backend
-from nanproof._core.typing import Array, ArrayLike
-from nanproof._formulas.guards import elementwise, hold_infinite, is_zero, log, product
+from nanproof._core.op import op
+from nanproof._core.typing import Array, ArrayT, Input, MixedInput
+from nanproof._formulas.guards import is_zero, log, product, stop_at_infinity, stop_where
 
 
 @public
-def xlogx(x: ArrayLike) -> Array:
-    """Compute ``x * log(x)``: 0, with gradient 0, at 0, and NaN below it."""
-    return elementwise(x_log_x, x=x)
+def xlogx(x: Input[ArrayT]) -> ArrayT:
+    """Compute ``x * log(x)``.
+
+    It is 0, with gradient 0, at 0, and NaN below it.
+
+    Returns
+    -------
+    array
+        Of the shape and dtype of `x`.
+
+    Examples
+    --------
+    >>> nf.xlogx([0.0, 0.5, 1.0]).round(4)
+    array([ 0.    , -0.3466,  0.    ])
+    """
+    return elementwise(_xlogx, x=x)
+
+
+@op("elementwise")
+def _xlogx(backend: Backend, x: Array) -> Array:
+    xp = backend.xp
+    infinite = xp.equal(x, math.inf)
+    safe = xp.where(is_zero(backend, x) | infinite, 1.0, x)
+    return stop_at_infinity(backend, xp.where(infinite, math.inf, safe * log(backend, safe)))
 
 
 @public
-def xlogy(x: ArrayLike, y: ArrayLike) -> Array:
-    """Compute ``x * log(y)``, and 0 where `x` is 0, unless `y` is NaN."""
+def xlogy(x: MixedInput[ArrayT], y: MixedInput[ArrayT]) -> ArrayT:
+    """Compute ``x * log(y)``.
+
+    It is 0 where `x` is 0, unless `y` is NaN. The slope in `x` is then ``log(y)`` if that is
+    finite, and else 0.
+
+    Returns
+    -------
+    array
+        Of the shape that `x` and `y` broadcast to, and their wider dtype.
+
+    Examples
+    --------
+    >>> nf.xlogy([0.0, 2.0, 1.0], [0.0, 0.5, 0.0]).round(4)
+    array([ 0.    , -1.3863,    -inf])
+    """
     return elementwise(_xlogy, x=x, y=y)
 
 
+@op("elementwise")
+def _xlogy(backend: Backend, x: Array, y: Array) -> Array:
+    xp = backend.xp
+    y = xp.where(is_zero(backend, x) & (is_zero(backend, y) | (y < 0) | xp.isinf(y)), 1.0, y)
+    fixed = is_zero(backend, y) | xp.isinf(y)
+    limit = xp.where(
+        xp.equal(y, -math.inf), math.nan, xp.where(y > 1, backend.stop_gradient(y), -math.inf)
+    )
+    return product(backend, x, xp.where(fixed, limit, log(backend, xp.where(fixed, 1.0, y))))
+
+
 @public
-def log1mexp(x: ArrayLike) -> Array:
-    """Compute ``log(1 - exp(x))`` for ``x <= 0``: `-inf` at 0, and 0 at `-inf`."""
+def log1mexp(x: Input[ArrayT]) -> ArrayT:
+    """Compute ``log(1 - exp(x))`` for ``x <= 0``.
+
+    It is `-inf` at 0 and -0.0 at `-inf`, with gradient 0 at both, and NaN above 0.
+
+    Returns
+    -------
+    array
+        Of the shape and dtype of `x`.
+
+    References
+    ----------
+    Mächler, "Accurately computing log(1 - exp(-|a|))", vignette of the R package Rmpfr, 2012.
+
+    Examples
+    --------
+    >>> nf.log1mexp([0.0, -1e-20, -50.0])
+    array([           -inf, -4.60517019e+01, -1.92874985e-22])
+    """
     return elementwise(_log1mexp, x=x)
 
 
-@public
-def softplus(x: ArrayLike) -> Array:
-    """Compute ``log(1 + exp(x))``, which tends to ``exp(x)`` on the left and `x` on the right."""
-    return elementwise(_softplus, x=x)
-
-
-@public
-def log_sigmoid(x: ArrayLike) -> Array:
-    """Compute ``-log(1 + exp(-x))``, the logarithm of the logistic function."""
-    return elementwise(_log_sigmoid, x=x)
-
-
-@public
-def logaddexp(x: ArrayLike, y: ArrayLike) -> Array:
-    """Compute ``log(exp(x) + exp(y))``; `-inf`, with gradient 0, where both are `-inf`."""
-    return elementwise(_logaddexp, x=x, y=y)
-
-
-@public
-def logsubexp(x: ArrayLike, y: ArrayLike) -> Array:
-    """Compute ``log(exp(x) - exp(y))`` for ``x >= y``; `-inf`, with gradient 0, where equal."""
-    return elementwise(_logsubexp, x=x, y=y)
-
-
-def x_log_x(b: Backend, x: Array) -> Array:
-    xp = b.xp
-    infinite = xp.equal(x, math.inf)
-    safe = xp.where(is_zero(b, x) | infinite, 1.0, x)
-    return hold_infinite(b, xp.where(infinite, math.inf, safe * log(b, safe)))
-
-
-def _xlogy(b: Backend, x: Array, y: Array) -> Array:
-    xp = b.xp
-    y = xp.where(is_zero(b, x) & (is_zero(b, y) | (y < 0) | xp.isinf(y)), 1.0, y)
-    fixed = is_zero(b, y) | xp.isinf(y)
-    return product(b, x, xp.where(fixed, xp.log(b.constant(y)), log(b, xp.where(fixed, 1.0, y))))
-
-
-def _log1mexp(b: Backend, x: Array) -> Array:
-    xp, at = b.xp, b.constant(x)
-    mass, rest = xp.exp(at), -b.expm1(at)
+@op("elementwise")
+def _log1mexp(backend: Backend, x: Array) -> Array:
+    xp, at = backend.xp, backend.stop_gradient(x)
+    mass, rest = xp.exp(at), -backend.expm1(at)
     # The usual switch is at -log(2), but XLA's float64 log1p is 128 ULP off near -0.414.
     value = xp.where(at < -1.5, xp.log1p(-mass), xp.log(rest))
     # The derivatives come from the relative change of `rest`. Taken through `expm1`, one that
     # overflows would turn NaN.
-    fixed = is_zero(b, rest) | ~xp.isfinite(at)
-    moving = xp.where(fixed, 0.0, x)
-    change = (1.0 - xp.exp(moving - b.constant(moving))) * mass
-    return value + xp.log1p(b.divide(change, xp.where(fixed, 1.0, rest)))
+    fixed = is_zero(backend, rest) | ~xp.isfinite(at)
+    change = (1.0 - xp.exp(backend.change(xp.where(fixed, 0.0, x)))) * mass
+    result = value + xp.log1p(backend.divide(change, xp.where(fixed, 1.0, rest)))
+    return xp.where(xp.equal(mass, 0.0), -mass, result)  # adding 0 would lose the sign
 
 
-def softplus_excess(b: Backend, x: Array) -> Array:
+@public
+def softplus(x: Input[ArrayT]) -> ArrayT:
+    """Compute ``log(1 + exp(x))``.
+
+    It tends to ``exp(x)`` on the left and to `x` on the right, and neither overflows nor rounds to
+    0 on the way. An infinite `x` gets gradient 0.
+
+    Returns
+    -------
+    array
+        Of the shape and dtype of `x`.
+
+    References
+    ----------
+    Mächler, "Accurately computing log(1 - exp(-|a|))", vignette of the R package Rmpfr, 2012.
+
+    Examples
+    --------
+    >>> nf.softplus([-50.0, 1000.0])
+    array([1.92874985e-22, 1.00000000e+03])
+    """
+    return elementwise(_softplus, x=x)
+
+
+def softplus_excess(backend: Backend, x: Array) -> Array:
     """`softplus(x) - where(x > 0, x, 0)`. Both parts take one side at 0, so their slopes add up."""
-    xp = b.xp
+    xp = backend.xp
     return xp.log1p(xp.exp(xp.where(x > 0, -x, x)))
 
 
-def _softplus(b: Backend, x: Array) -> Array:
-    return hold_infinite(b, b.xp.where(x > 0, x, 0.0) + softplus_excess(b, x))
+@op("elementwise")
+def _softplus(backend: Backend, x: Array) -> Array:
+    xp = backend.xp
+    return stop_where(backend, xp.isinf(x), xp.where(x > 0, x, 0.0) + softplus_excess(backend, x))
 
 
-def _log_sigmoid(b: Backend, x: Array) -> Array:
-    return 0.0 - _softplus(b, -x)
+@public
+def log_sigmoid(x: Input[ArrayT]) -> ArrayT:
+    """Compute ``-log(1 + exp(-x))``, the logarithm of the logistic function.
+
+    It is ``-softplus(-x)``, and as accurate in both tails. An infinite `x` gets gradient 0.
+
+    Returns
+    -------
+    array
+        Of the shape and dtype of `x`.
+
+    Examples
+    --------
+    >>> nf.log_sigmoid([-1000.0, 50.0])
+    array([-1.00000000e+03, -1.92874985e-22])
+    """
+    return elementwise(_log_sigmoid, x=x)
 
 
-def _logaddexp(b: Backend, x: Array, y: Array) -> Array:
-    xp = b.xp
+@op("elementwise")
+def _log_sigmoid(backend: Backend, x: Array) -> Array:
+    return 0.0 - backend.apply(_softplus, -x)
+
+
+@public
+def logaddexp(x: MixedInput[ArrayT], y: MixedInput[ArrayT]) -> ArrayT:
+    """Compute ``log(exp(x) + exp(y))``.
+
+    It is `-inf` where both are, and `+inf` where either is, with gradient 0.
+
+    Returns
+    -------
+    array
+        Of the shape that `x` and `y` broadcast to, and their wider dtype.
+
+    Examples
+    --------
+    >>> nf.logaddexp([1000.0, -np.inf], [1000.0, -np.inf]).round(4)
+    array([1000.6931,      -inf])
+    """
+    return elementwise(_logaddexp, x=x, y=y)
+
+
+@op("elementwise")
+def _logaddexp(backend: Backend, x: Array, y: Array) -> Array:
+    xp = backend.xp
     high, low = xp.where(x > y, x, y), xp.where(x > y, y, x)
-    gap = low - xp.where(xp.isinf(high), 0.0, high)
-    gap = xp.where(xp.isinf(high) & ~xp.isnan(low), -math.inf, gap)
-    return hold_infinite(b, high + xp.log1p(xp.exp(gap)))
+    infinite = xp.isinf(high)
+    gap = xp.where(infinite & ~xp.isnan(low), -math.inf, low - xp.where(infinite, 0.0, high))
+    return stop_where(backend, infinite, high + xp.log1p(xp.exp(gap)))
 
 
-def _logsubexp(b: Backend, x: Array, y: Array) -> Array:
-    xp = b.xp
+@public
+def logsubexp(x: MixedInput[ArrayT], y: MixedInput[ArrayT]) -> ArrayT:
+    """Compute ``log(exp(x) - exp(y))`` for ``x >= y``.
+
+    It is `-inf`, with gradient 0, where they are equal, and NaN where ``x < y`` or both are `+inf`.
+
+    Returns
+    -------
+    array
+        Of the shape that `x` and `y` broadcast to, and their wider dtype.
+
+    Examples
+    --------
+    >>> nf.logsubexp([1000.0, 3.0], [999.0, 3.0]).round(4)
+    array([999.5413,     -inf])
+    """
+    return elementwise(_logsubexp, x=x, y=y)
+
+
+@op("elementwise")
+def _logsubexp(backend: Backend, x: Array, y: Array) -> Array:
+    xp = backend.xp
     nothing = xp.equal(x, -math.inf) & xp.equal(y, -math.inf)
-    return hold_infinite(b, x + _log1mexp(b, y - xp.where(nothing, 0.0, x)))
+    return stop_at_infinity(backend, x + backend.apply(_log1mexp, y - xp.where(nothing, 0.0, x)))

@@ -5,18 +5,24 @@ from collections.abc import Callable
 
 import numpy as np
 
-from nanproof._calls.arguments import Call, broadcast_shape, check_broadcasts_to
+from nanproof._calls.arguments import (
+    Arguments,
+    broadcast_shape,
+    check_broadcasts_to,
+    plain_operands,
+)
 from nanproof._calls.dispatch import public
+from nanproof._calls.rows import elementwise
 from nanproof._core.backend import Backend
 from nanproof._core.dtypes import FLOATS, LARGEST
-from nanproof._core.op import Task
-from nanproof._core.typing import Array, ArrayLike
-from nanproof._formulas.guards import elementwise, gated_product, growth, hold_infinite, is_zero
+from nanproof._core.op import Task, op
+from nanproof._core.typing import Array, ArrayLike, ArrayT, Input, MixedInput
+from nanproof._formulas.guards import gated_product, is_zero, relative_change, stop_at_infinity
 
 
 @public
-def replace_nan(x: ArrayLike, value: ArrayLike = 0.0) -> Array:
-    """Replace NaN with `value`, and leave infinities as they are.
+def replace_nan(x: MixedInput[ArrayT], value: MixedInput[ArrayT] = 0.0) -> ArrayT:
+    """Compute ``where(isnan(x), value, x)``, which leaves infinities as they are.
 
     This repairs a value. It cannot repair the gradient of the operation that made the NaN: use
     `apply_where`, or the nanproof function for that operation.
@@ -26,18 +32,33 @@ def replace_nan(x: ArrayLike, value: ArrayLike = 0.0) -> Array:
     x : array_like
     value : number or array_like
         Broadcasts against `x`, and gets the gradient of the entries that it fills.
+
+    Returns
+    -------
+    array
+        Of the shape that `x` and `value` broadcast to, and their wider dtype.
+
+    Examples
+    --------
+    >>> nf.replace_nan([np.nan, np.inf, 2.0], -1.0)
+    array([-1., inf,  2.])
     """
     return elementwise(_replace_nan, x=x, value=value)
 
 
+@op("elementwise")
+def _replace_nan(backend: Backend, x: Array, value: Array) -> Array:
+    return stop_at_infinity(backend, backend.xp.where(backend.xp.isnan(x), value, x))
+
+
 @public
 def nan_to_num(
-    x: ArrayLike,
+    x: Input[ArrayT],
     *,
     nan: ArrayLike = 0.0,
     posinf: ArrayLike | None = None,
     neginf: ArrayLike | None = None,
-) -> Array:
+) -> ArrayT:
     """Replace NaN and both infinities. Replaced entries get gradient 0.
 
     Parameters
@@ -45,24 +66,49 @@ def nan_to_num(
     x : array_like
     nan, posinf, neginf : number or array_like
         What each becomes. None stands for the finite extreme of the result's dtype.
+
+    Returns
+    -------
+    array
+        Of the shape and dtype of `x`.
+
+    Examples
+    --------
+    >>> nf.nan_to_num(np.float16([np.nan, np.inf, -np.inf]), neginf=-1.0).tolist()
+    [0.0, 65504.0, -1.0]
     """
-    call = Call({"x": x}, nan=nan, posinf=posinf, neginf=neginf)
-    b, largest = call.backend, LARGEST[call.dtype]
-    array = call.floats("x")
-    fills = [
-        call.floats("nan"),
-        call.number(largest) if posinf is None else call.floats("posinf"),
-        call.number(-largest) if neginf is None else call.floats("neginf"),
-    ]
-    for name, fill in zip(("nan", "posinf", "neginf"), fills, strict=True):
-        check_broadcasts_to(name, b.shape(fill), b.shape(array))
-    return b.finish(b.run(Task(_nan_to_num, call.dtype), [array, *fills]))
+    fills = {"nan": nan, "posinf": posinf, "neginf": neginf}
+    if plain := plain_operands(
+        [x, nan, *[f for f in (posinf, neginf) if f is not None]], numbers=True
+    ):
+        (backend, dtype), array = plain, x
+    else:
+        given = Arguments({"x": x}, **fills)
+        backend, dtype, array = given.backend, given.dtype, given.floats("x")
+        for name, fill in fills.items():
+            if fill is not None or name == "nan":
+                fills[name] = given.number_or_floats(name)
+                check_broadcasts_to(name, given.shape(fills[name]), given.shape(array))
+    nan, posinf, neginf = fills.values()
+    posinf = LARGEST[dtype] if posinf is None else posinf
+    neginf = -LARGEST[dtype] if neginf is None else neginf
+    result: ArrayT = backend.finish(
+        backend.run(Task(_nan_to_num, dtype), [array, nan, posinf, neginf])
+    )
+    return result
+
+
+@op("elementwise")
+def _nan_to_num(backend: Backend, x: Array, nan: Array, posinf: Array, neginf: Array) -> Array:
+    xp = backend.xp
+    finite = xp.where(xp.equal(x, math.inf), posinf, xp.where(xp.equal(x, -math.inf), neginf, x))
+    return stop_at_infinity(backend, xp.where(xp.isnan(x), nan, finite))
 
 
 @public
 def apply_where(
-    condition: ArrayLike, fn: Callable[..., Array], *args: ArrayLike, fill: ArrayLike = 0.0
-) -> Array:
+    condition: ArrayLike, fn: Callable[..., Array], *args: MixedInput[ArrayT], fill: ArrayLike = 0.0
+) -> ArrayT:
     """Compute ``fn(*args)`` where `condition` is true, and `fill` elsewhere.
 
     Unlike ``where(condition, fn(x), fill)``, it never shows `fn` the other entries, so they
@@ -76,80 +122,110 @@ def apply_where(
     *args : array_like
         Broadcast against `condition`, and passed to `fn` in one float dtype.
     fill : number or array_like
+
+    Returns
+    -------
+    array
+        Of the shape that all of these broadcast to, and the widest dtype of `args`.
+
+    Examples
+    --------
+    >>> x = np.array([-1.0, 0.0, 4.0])
+    >>> nf.apply_where(x > 0, np.log2, x, fill=-9.0)
+    array([-9., -9.,  2.])
     """
     if not callable(fn):
         raise TypeError(f"`fn` must be callable, got {type(fn).__name__}.")
     if not args:
         raise TypeError("apply_where got no `args`; pass the arrays that `fn` takes.")
     named = {f"args[{i}]": arg for i, arg in enumerate(args)}
-    call = Call(named, condition=condition, fill=fill)
-    b = call.backend
-    keep, filler = call.condition("condition"), call.floats("fill")
-    arrays = [call.floats(name) for name in named]
-    shapes = [b.shape(a) for a in (keep, *arrays, filler)]
+    given = Arguments(named, condition=condition, fill=fill)
+    backend = given.backend
+    keep, filler = given.condition("condition"), given.number_or_floats("fill")
+    arrays = [given.floats(name) for name in named]
+    shapes = map(given.shape, (keep, *arrays, filler))
     broadcast_shape(dict(zip(("condition", *named, "fill"), shapes, strict=True)))
 
-    safe = b.run(Task(_with_stand_ins, call.working), [keep, *arrays])
-    if b.name == "numpy":
+    for array in arrays:
+        keep, _ = backend.broadcast_pair(keep, array)
+    task, flat, safe = Task(_with_stand_ins, given.working, -1), backend.flatten(keep), []
+    for i, array in enumerate(arrays):
+        row = backend.flatten(backend.broadcast_pair(array, keep)[0])
+        # With nothing kept, distinct numbers in (0, 1) suit most functions.
+        safe.append(backend.reshape_like(backend.run(task, [row, flat, 1 / (i + 2)]), keep))
+    if backend.name == "numpy":
         with np.errstate(all="ignore"):
             applied = np.asanyarray(fn(*safe))
     else:
         applied = fn(*safe)
-    if b.dtype_of(applied) not in FLOATS:
-        applied = b.cast(applied, call.working)
-    return b.finish(b.run(Task(_select, call.dtype), [keep, applied, filler]))
+    if backend.dtype_of(applied) not in FLOATS:
+        applied = backend.cast(applied, given.working)
+    result: ArrayT = backend.finish(
+        backend.run(Task(_select, given.dtype), [applied, keep, filler])
+    )
+    return result
+
+
+@op("row")
+def _with_stand_ins(backend: Backend, x: Array, keep: Array, default: Array) -> Array:
+    xp = backend.xp
+    stand_in = backend.pick(xp.where(keep, backend.stop_gradient(x), default), backend.first(keep))
+    return xp.where(keep, x, stand_in)
+
+
+@op("elementwise")
+def _select(backend: Backend, applied: Array, keep: Array, fill: Array) -> Array:
+    return backend.xp.where(keep, applied, stop_at_infinity(backend, fill))
 
 
 @public
-def multiply_no_nan(x: ArrayLike, y: ArrayLike) -> Array:
+def multiply_no_nan(x: MixedInput[ArrayT], y: MixedInput[ArrayT]) -> ArrayT:
     """Compute ``x * y``, and 0 where `y` is 0, even if `x` is NaN or infinite.
 
     Where `y` is 0 and `x` is finite, `y` keeps its gradient, so a closed gate can still open.
+
+    Returns
+    -------
+    array
+        Of the shape that `x` and `y` broadcast to, and their wider dtype.
+
+    Examples
+    --------
+    >>> nf.multiply_no_nan([np.nan, np.inf, 3.0], [0.0, 0.0, 2.0])
+    array([0., 0., 6.])
     """
-    return elementwise(gated_product, x=x, y=y)
+    return elementwise(_multiply_no_nan, x=x, y=y)
+
+
+@op("elementwise")
+def _multiply_no_nan(backend: Backend, x: Array, y: Array) -> Array:
+    return gated_product(backend, x, y)
 
 
 @public
-def divide_no_nan(x: ArrayLike, y: ArrayLike) -> Array:
-    """Compute ``x / y``, and 0, with gradient 0, where `y` is 0."""
+def divide_no_nan(x: MixedInput[ArrayT], y: MixedInput[ArrayT]) -> ArrayT:
+    """Compute ``x / y``, and 0, with gradient 0, where `y` is 0.
+
+    Returns
+    -------
+    array
+        Of the shape that `x` and `y` broadcast to, and their wider dtype.
+
+    Examples
+    --------
+    >>> nf.divide_no_nan([0.0, 1.0, 3.0], [0.0, 0.0, 2.0])
+    array([0. , 0. , 1.5])
+    """
     return elementwise(_divide_no_nan, x=x, y=y)
 
 
-def _replace_nan(b: Backend, x: Array, value: Array) -> Array:
-    return hold_infinite(b, b.xp.where(b.xp.isnan(x), value, x))
-
-
-def _nan_to_num(b: Backend, x: Array, nan: Array, posinf: Array, neginf: Array) -> Array:
-    xp = b.xp
-    finite = xp.where(xp.equal(x, math.inf), posinf, xp.where(xp.equal(x, -math.inf), neginf, x))
-    return hold_infinite(b, xp.where(xp.isnan(x), nan, finite))
-
-
-def _with_stand_ins(b: Backend, keep: Array, *arrays: Array) -> tuple[Array, ...]:
-    xp = b.xp
-    for array in arrays:
-        keep, _ = b.broadcast_pair(keep, array)
-    flat = xp.reshape(keep, (-1,))
-    first = flat & b.one_at(b.argmax(b.cast(flat, "float32")), flat)
-    first, any_kept = b.reshape_like(first, keep), xp.any(keep)
-    safe = []
-    for i, array in enumerate(arrays):
-        # With nothing kept, distinct numbers in (0, 1) suit most functions.
-        stand_in = xp.where(any_kept, xp.sum(xp.where(first, array, 0.0)), 1 / (i + 2))
-        safe.append(xp.where(keep, array, b.constant(stand_in)))
-    return tuple(safe)
-
-
-def _select(b: Backend, keep: Array, applied: Array, fill: Array) -> Array:
-    return b.xp.where(keep, applied, hold_infinite(b, fill))
-
-
-def _divide_no_nan(b: Backend, x: Array, y: Array) -> Array:
-    xp = b.xp
-    zero = is_zero(b, y)
-    value = xp.where(zero, 0.0, b.constant(x)) / xp.where(zero, 1.0, b.constant(y))
+@op("elementwise")
+def _divide_no_nan(backend: Backend, x: Array, y: Array) -> Array:
+    xp, stop = backend.xp, backend.stop_gradient
+    zero = is_zero(backend, y)
+    value = xp.where(zero, 0.0, stop(x)) / xp.where(zero, 1.0, stop(y))
     fixed = zero | xp.isinf(y) | xp.isinf(value)
     y = xp.where(fixed, 1.0, y)
     # The `where` between the divisions also keeps XLA from merging them.
-    ratio = xp.where(fixed, 0.0, b.divide(x, b.constant(y)))
-    return xp.where(fixed, value, ratio / (1.0 + growth(b, y)))
+    ratio = xp.where(fixed, 0.0, backend.divide(x, stop(y)))
+    return xp.where(fixed, value, ratio / (1.0 + relative_change(backend, y)))

@@ -1,18 +1,26 @@
-"""Check a loss's targets and weights, and decide which rows count."""
+"""Check a loss's targets and weights: their shapes before it runs, and their values after."""
 
-import math
-from typing import Any
+from typing import Literal, TypeAlias
 
-from nanproof._calls.arguments import Call, check_broadcasts_to, same_shape
-from nanproof._calls.checks import Fault
+import numpy as np
+
+from nanproof._calls.arguments import (
+    Arguments,
+    check_axis,
+    check_broadcasts_to,
+    check_choice,
+    check_static,
+    same_shape,
+)
+from nanproof._calls.checks import Fault, checked
 from nanproof._core.backend import Backend
-from nanproof._core.dtypes import FLOATS
-from nanproof._core.typing import Array, Shape
+from nanproof._core.dtypes import FLOATS, working
+from nanproof._core.op import Op, Task, op
+from nanproof._core.typing import Array, ArrayLike, Shape
+from nanproof._formulas.weighting import ClassTargets, is_bad_weight, masked_target
 
-# A row's *state* is its class index (0 if its target holds probabilities), or one of these.
-EXCLUDED, INVALID = -1, -2
-
-BAD_WEIGHT = "it must be finite and at least 0"
+Reduction: TypeAlias = Literal["mean", "sum", "none"]
+REDUCTIONS = ("mean", "sum", "none")
 
 
 def holds_indices(
@@ -48,10 +56,10 @@ def _fits_as_indices(shape: Shape, target: Shape, axis: int) -> bool:
     return same_shape(target, without(shape, axis))
 
 
-def checked_sample_weight(call: Call, loss_shape: Shape | None) -> Array | None:
-    weight = call.optional_floats("sample_weight")
+def checked_sample_weight(given: Arguments, loss_shape: Shape | None) -> Array | None:
+    weight = given.optional_floats("sample_weight")
     if weight is not None:
-        check_fits_loss("sample_weight", call.backend.shape(weight), loss_shape)
+        check_fits_loss("sample_weight", given.shape(weight), loss_shape)
     return weight
 
 
@@ -65,9 +73,9 @@ def check_fits_loss(name: str, own: Shape | None, loss_shape: Shape | None) -> N
     check_broadcasts_to(name, own, loss_shape)
 
 
-def checked_class_weight(call: Call, classes: int | None) -> Array | None:
-    weight = call.optional_floats("class_weight")
-    own = None if weight is None else call.backend.shape(weight)
+def checked_class_weight(given: Arguments, classes: int | None) -> Array | None:
+    weight = given.optional_floats("class_weight")
+    own = None if weight is None else given.backend.shape(weight)
     if own is not None and not same_shape(own, (classes,)):
         raise ValueError(
             f"`class_weight` has shape {own}; it needs one weight a class, shape ({classes},)."
@@ -75,65 +83,131 @@ def checked_class_weight(call: Call, classes: int | None) -> Array | None:
     return weight
 
 
-def is_bad_weight(weight: Array) -> Array:
-    return (weight < 0) | (weight >= math.inf)
-
-
-def nan_if_bad(b: Backend, weight: Array) -> Array:
-    return b.xp.where(is_bad_weight(weight), math.nan, weight)
-
-
-def label_states(b: Backend, labels: Array, classes: Any, ignore_index: int | None) -> Array:
-    xp, dtype = b.xp, b.dtype_of(labels)
+def as_indices(backend: Backend, labels: Array, ignore_index: int | None) -> Array:
+    """Labels as signed integers. One that is fractional or too large becomes a negative one."""
+    xp, dtype, wide = backend.xp, backend.dtype_of(labels), backend.index_dtype()
+    if dtype in ("int32", "int64"):
+        return labels
     if dtype in FLOATS:
-        labels = b.constant(labels)
+        labels = backend.cast(backend.stop_gradient(labels), working(dtype))
         whole = xp.equal(xp.floor(labels), labels) & (xp.abs(labels) < 2.0**31)
-        index = b.cast(xp.where(whole, labels, 0.0), b.index_dtype())
+        index = backend.cast(xp.where(whole, labels, 0.0), wide)
     else:
-        whole, index = None, b.cast(labels, b.index_dtype())
-    states = xp.where((index >= 0) & xp.less(index, classes), index, INVALID)
-    # A huge unsigned label wraps around in the cast, and must not pass for a negative one.
-    if ignore_index is not None and (ignore_index >= 0 or not dtype.startswith("uint")):
-        states = xp.where(xp.equal(index, ignore_index), EXCLUDED, states)
-    return states if whole is None else xp.where(whole, states, INVALID)
+        index = backend.cast(labels, wide)
+        if not dtype.startswith("uint"):
+            return index
+        whole = index >= 0  # a huge one wraps around in the cast
+    return xp.where(whole, index, -2 if ignore_index == -1 else -1)
 
 
-def label_mass(b: Backend, states: Array, class_weight: Array) -> Array:
-    """The weight of each row's class, and 1 for a row that has none."""
-    xp = b.xp
-    padded = xp.concat([xp.ones_like(b.sum(class_weight)), class_weight], axis=0)
-    index = xp.reshape(xp.where(states < 0, 0, states + 1), (-1,))
-    return b.reshape_like(xp.take(padded, index, axis=0), states)
-
-
-def masked_target(b: Backend, target: Array, mask: Array | None) -> Array:
-    return target if mask is None else b.xp.where(mask | (target > 0), target, 0.0)
-
-
-def target_mass(b: Backend, target: Array, mask: Array | None, class_weight: Array | None) -> Array:
-    """Each row's class-weighted sum of probabilities; NaN if one is out of range."""
-    mass = nan_if_bad(b, masked_target(b, target, mask))
-    return b.sum(mass if class_weight is None else mass * class_weight)
-
-
-def weighted_states(
-    b: Backend, states: Array | None, mass: Array | None, sample_weight: Array | None
-) -> Array:
-    """Exclude the rows of weight 0, and mark those whose weight is bad."""
-    xp = b.xp
-    if states is None:
-        states = xp.zeros_like(mass, dtype=getattr(xp, b.index_dtype()))
-    weights = [w for w in (mass, sample_weight) if w is not None]
-    for weight in weights:
-        states = xp.where((states >= 0) & xp.isnan(nan_if_bad(b, weight)), INVALID, states)
-    for weight in weights:
-        states = xp.where(xp.equal(weight, 0.0), EXCLUDED, states)
-    return states
-
-
-def weight_fault(b: Backend, name: str, weight: Array, counts: Array | None = None) -> Fault:
-    """Bad entries of `weight`, among those where `counts` is true."""
+def weight_fault(backend: Backend, name: str, weight: Array, among: Array | None = None) -> Fault:
+    """Bad entries of `weight`, of those where `among` is true."""
     bad = is_bad_weight(weight)
-    if counts is not None:
-        bad, weight = b.broadcast_pair(bad & counts, weight)
-    return Fault(name, BAD_WEIGHT, bad, weight)
+    if among is not None:
+        bad, among = backend.broadcast_pair(bad, among)
+        bad, weight = backend.broadcast_pair(bad & among, weight)
+    return Fault(name, "it must be finite and at least 0", bad, weight)
+
+
+@op("other")
+def _invalid_rows(backend: Backend, *arguments: ArrayLike) -> Array:
+    *arrays, ignore_index = arguments
+    return ClassTargets(backend, *arrays, ignore_index=ignore_index, reduction="none").invalid
+
+
+class ClassRows:
+    """The checked arguments of a loss over an axis of classes."""
+
+    def __init__(
+        self,
+        name: str,
+        scores: ArrayLike,
+        target: ArrayLike,
+        axis: int,
+        ignore_index: int | None,
+        reduction: str,
+        options: dict[str, ArrayLike],
+    ) -> None:
+        check_choice("reduction", reduction, REDUCTIONS)
+        if ignore_index is not None:
+            ignore_index = check_static("ignore_index", ignore_index, -(2**31), 2**31 - 1)
+        self._target, self._ignore_index, self._reduction = target, ignore_index, reduction
+        given = Arguments({name: scores}, target=target, **options)
+        backend, self._scores = given.backend, given.floats(name)
+        shape, (own, dtype) = backend.shape(self._scores), given.form("target")
+        self._axis = axis = check_axis(axis, shape)
+        self._labels = self._probs = None
+        if holds_indices(name, shape, own, dtype, axis):
+            self._labels = self._without_class_axis(backend, given.array("target"))
+        else:
+            given = Arguments({name: scores, "target": target}, **options)
+            self._scores, self._probs = given.floats(name), given.floats("target")
+            if shape is None or None in shape:
+                # Fails when it runs if the sizes differ, where broadcasting would not.
+                self._probs = backend.reshape_like(self._probs, self._scores)
+        self._backend, self._dtype, self._mask = backend, given.working, given.mask(shape)
+        self._classes = None if shape is None else shape[axis]
+        self._class_weight = checked_class_weight(given, self._classes)
+        self._sample_weight = None
+        if options["sample_weight"] is not None:
+            rows = None if shape is None else without(shape, axis)
+            self._sample_weight = checked_sample_weight(given, rows)
+
+    def _without_class_axis(self, backend: Backend, labels: Array) -> Array:
+        shape, own = backend.shape(self._scores), backend.shape(labels)
+        if shape is None or own is None:
+            first_class = backend.move_axis(self._scores, self._axis, -1)[..., 0]
+            return backend.reshape_like(labels, first_class)
+        return backend.xp.squeeze(labels, axis=self._axis) if len(own) == len(shape) else labels
+
+    def _arrays(self) -> list[Array | None]:
+        """The arrays as the ops take them: all broadcast to the scores."""
+        backend, axis = self._backend, self._axis
+        labels, by_class, by_row = self._labels, self._class_weight, self._sample_weight
+        if labels is not None:
+            labels = backend.with_axis(as_indices(backend, labels, self._ignore_index), axis)
+        if by_class is not None and axis != -1:
+            by_class = backend.xp.reshape(by_class, (-1, *[1] * (-axis - 1)))
+        if by_row is not None and backend.shape(by_row) != ():
+            by_row = backend.with_axis(by_row, axis)
+        return [self._scores, self._mask, labels, self._probs, by_class, by_row]
+
+    def loss(self, op: Op, *numbers: float | None) -> Array:
+        backend, scalar = self._backend, self._reduction != "none"
+        options = self._ignore_index, self._reduction
+        task = Task(op, self._dtype, self._axis, not scalar, options, scalar)
+        loss = backend.run(task, [*self._arrays(), *numbers])
+
+        def symptom() -> bool | None:
+            found = backend.has_nan(loss)
+            if found is False and self._class_weight is not None:
+                return backend.truth(backend.xp.any(is_bad_weight(self._class_weight)))
+            return found
+
+        return backend.finish(checked(backend, loss, symptom, self._faults))
+
+    def _faults(self) -> list[Fault]:
+        backend, found = self._backend, []
+        task = Task(_invalid_rows, self._dtype, self._axis, True, (self._ignore_index,))
+        invalid = backend.evaluate(task, self._arrays())
+        if self._class_weight is not None:
+            found.append(weight_fault(backend, "class_weight", self._class_weight))
+        if self._sample_weight is not None:
+            found.append(weight_fault(backend, "sample_weight", self._sample_weight, invalid))
+        if self._labels is None:
+            probs, mask = self._probs, self._mask
+            if mask is not None:
+                probs = masked_target(backend, *backend.broadcast_pair(probs, mask))
+            among = backend.with_axis(invalid, self._axis)
+            return [*found, weight_fault(backend, "target", probs, among)]
+        cause = "a class index must be a whole number"
+        if isinstance(self._classes, int):
+            cause += f" in [0, {self._classes})"
+        if self._ignore_index is not None:
+            cause += f", or ignore_index ({self._ignore_index})"
+        shown = self._labels
+        if isinstance(self._target, np.ndarray) and backend.dtype_of(shown) not in FLOATS:
+            shown = self._target.reshape(backend.shape(shown))  # JAX may have narrowed them
+        index = as_indices(backend, self._labels, self._ignore_index)
+        has_class = backend.is_index(index, backend.to_last(self._scores, self._axis))
+        return [*found, Fault("target", cause, invalid & ~has_class, shown)]

@@ -1,191 +1,246 @@
 """Lengths, directions and spreads, with no overflow or underflow on the way."""
 
 import math
-from collections.abc import Callable
 
-from nanproof._calls.arguments import Call, check_axes, check_flag, check_number
+from nanproof._calls.arguments import check_flag, check_number
 from nanproof._calls.dispatch import public
+from nanproof._calls.rows import elementwise, over_rows
 from nanproof._core.backend import Backend
 from nanproof._core.dtypes import LARGEST, SMALLEST_NORMAL
-from nanproof._core.op import map_rows
-from nanproof._core.typing import Array, ArrayLike, Axis
-from nanproof._formulas.guards import (
-    division_headroom,
-    elementwise,
-    hold_infinite,
-    is_zero,
-    with_value,
-    zero_unless_nan,
-)
-
-# Brings what a tiny angle is made of out of the subnormal range, which XLA and TensorFlow flush.
-_MAGNIFICATION = 2.0**40
+from nanproof._core.op import op
+from nanproof._core.typing import Array, ArrayT, Axis, Input, MixedInput
+from nanproof._formulas.guards import is_zero, stop_at_infinity, with_value, zero_unless_nan
+from nanproof._formulas.lengths import MAGNIFICATION, Scaled, largest_magnitude
 
 
 @public
-def sqrt(x: ArrayLike) -> Array:
-    """Compute the square root, with gradient 0 at 0."""
+def sqrt(x: Input[ArrayT]) -> ArrayT:
+    """Compute the square root.
+
+    It has gradient 0 at 0 and at `+inf`, and is NaN below 0.
+
+    Returns
+    -------
+    array
+        Of the shape and dtype of `x`.
+
+    Examples
+    --------
+    >>> nf.sqrt([0.0, 4.0])
+    array([0., 2.])
+    """
     return elementwise(_sqrt, x=x)
 
 
-@public
-def norm(x: ArrayLike, axis: Axis = -1, *, keepdims: bool = False) -> Array:
-    """Compute the Euclidean length along `axis`. A zero vector gets gradient 0."""
-    return _over_vectors(_norm, x, axis, check_flag("keepdims", keepdims))
+@op("elementwise")
+def _sqrt(backend: Backend, x: Array) -> Array:
+    xp = backend.xp
+    fixed = is_zero(backend, x) | xp.equal(x, math.inf)
+    return xp.where(fixed, xp.sqrt(backend.stop_gradient(x)), xp.sqrt(xp.where(fixed, 1.0, x)))
 
 
 @public
-def normalize(x: ArrayLike, axis: Axis = -1) -> Array:
-    """Scale `x` to length 1 along `axis`. A zero vector stays zero, with gradient 0."""
-    return _over_vectors(_normalize, x, axis, None)
+def norm(x: Input[ArrayT], axis: Axis = -1, *, keepdims: bool = False) -> ArrayT:
+    """Compute ``sqrt(sum(x * x))`` along `axis`, with no square that overflows or underflows.
 
-
-@public
-def std(x: ArrayLike, axis: Axis = -1, *, correction: float = 0, keepdims: bool = False) -> Array:
-    """Compute the standard deviation along `axis`; 0, with gradient 0, for a constant row.
+    A zero vector, and one of infinite length, get gradient 0.
 
     Parameters
     ----------
     x : array_like
-    axis, keepdims
-        As in `logsumexp`.
-    correction : number
-        The squared deviations are divided by the row's length less this.
+    axis : int, tuple of int or None
+        The axes to reduce; None means all.
+    keepdims : bool
+        Keep the reduced axes, with size 1.
+
+    Returns
+    -------
+    array
+        Of the dtype of `x`, and its shape less `axis`.
+
+    Examples
+    --------
+    >>> nf.norm([[3e200, 4e200], [3e-200, 4e-200]])
+    array([5.e+200, 5.e-200])
     """
-    call = Call({"x": x})
-    array = call.floats("x")
-    axes = check_axes(axis, call.backend.shape(array))
-    lost = call.number(check_number("correction", correction, 0, LARGEST[call.working]))
-    keep = check_flag("keepdims", keepdims)
-    return map_rows(call.backend, _std, call.dtype, [array, lost], axes, keep)
+    return over_rows(_norm, {"x": x}, axis, keepdims=check_flag("keepdims", keepdims))
 
 
-@public
-def cosine_similarity(a: ArrayLike, b: ArrayLike, axis: Axis = -1) -> Array:
-    """Compute the cosine of the angle between `a` and `b`, in [-1, 1]; 0 if either is zero."""
-    return _over_pairs(_cosine_similarity, a, b, axis)
-
-
-@public
-def angle(a: ArrayLike, b: ArrayLike, axis: Axis = -1) -> Array:
-    """Compute the angle between `a` and `b`, in [0, pi]; pi / 2 if either is zero.
-
-    Unlike ``arccos(cosine)``, it is accurate near 0 and pi, and has gradient 0 at them.
-    """
-    return _over_pairs(_angle, a, b, axis)
-
-
-def _over_vectors(
-    formula: Callable[..., Array], x: ArrayLike, axis: Axis, keepdims: bool | None
-) -> Array:
-    call = Call({"x": x})
-    array = call.floats("x")
-    axes = check_axes(axis, call.backend.shape(array))
-    return map_rows(call.backend, formula, call.dtype, [array], axes, keepdims)
-
-
-def _over_pairs(formula: Callable[..., Array], a: ArrayLike, b: ArrayLike, axis: Axis) -> Array:
-    call = Call({"a": a, "b": b})
-    pair = call.pair("a", "b")
-    axes = check_axes(axis, call.backend.shape(pair[0]))
-    return map_rows(call.backend, formula, call.dtype, pair, axes, False)
-
-
-def _largest_magnitude(b: Backend, x: Array) -> Array:
-    return b.max(b.xp.where(b.xp.isnan(x), 0.0, b.xp.abs(b.constant(x))))
-
-
-class _Scaled:
-    """Rows divided by their largest magnitude, so that their squares stay in range."""
-
-    def __init__(self, b: Backend, x: Array) -> None:
-        xp, value = b.xp, b.constant(x)
-        self._b, self._value = b, value
-        self.peak = _largest_magnitude(b, x)
-        self.zero = is_zero(b, self.peak)
-        self.fixed = self.zero | xp.isinf(self.peak)
-        limit = xp.where(xp.isinf(value), b.sign(value), zero_unless_nan(b, value))
-        shrink = division_headroom(b, self.peak)
-        divisor = xp.where(self.fixed, 1.0, self.peak * shrink)
-        rows = xp.where(self.fixed, limit, b.divide(x * shrink, divisor))
-        # A reciprocal also rounds, and the largest entry has to come out as exactly 1.
-        largest = xp.equal(xp.abs(value), self.peak) & ~self.fixed
-        self.rows = with_value(b, xp.where(largest, b.sign(value), b.constant(rows)), rows)
-        squares = b.sum(self.rows * self.rows)
-        self.length = xp.sqrt(xp.where(xp.equal(squares, 0.0), 1.0, squares))
-
-    def direction(self) -> Array:
-        return self.rows / self.length
-
-    def magnified(self) -> Array:
-        """A constant multiple of `rows`, with the small entries that they may have flushed to 0."""
-        xp, rows = self._b.xp, self._b.constant(self.rows)
-        small = (xp.abs(rows) < 1 / _MAGNIFICATION) & (self.peak > 1) & ~self.fixed
-        divisor = xp.where(small, self.peak * (1 / _MAGNIFICATION), 1.0)
-        return xp.where(small, self._value / divisor, rows * _MAGNIFICATION)
-
-
-def _sqrt(b: Backend, x: Array) -> Array:
-    xp = b.xp
-    fixed = is_zero(b, x) | xp.equal(x, math.inf)
-    return xp.where(fixed, xp.sqrt(b.constant(x)), xp.sqrt(xp.where(fixed, 1.0, x)))
-
-
-def _norm(b: Backend, x: Array) -> Array:
-    xp, scaled = b.xp, _Scaled(b, x)
-    value = scaled.peak * b.constant(scaled.length)
+@op("reduction")
+def _norm(backend: Backend, x: Array) -> Array:
+    xp, scaled = backend.xp, Scaled(backend, x)
+    value = scaled.peak * backend.stop_gradient(scaled.length)
     # |x| - |x0| = (x - x0) . (x + x0) / (|x| + |x0|). Differentiating `peak * length` instead
     # would multiply the incoming gradient by `peak`, which can overflow.
     moving = xp.where(scaled.fixed, 0.0, x)
-    slope = (scaled.rows + b.constant(scaled.rows)) / (scaled.length + b.constant(scaled.length))
-    return hold_infinite(b, value + b.sum((moving - b.constant(moving)) * slope))
+    slope = (scaled.rows + backend.stop_gradient(scaled.rows)) / (
+        scaled.length + backend.stop_gradient(scaled.length)
+    )
+    return stop_at_infinity(backend, value + backend.sum(backend.change(moving) * slope))
 
 
-def _normalize(b: Backend, x: Array) -> Array:
-    return _Scaled(b, x).direction()
+@public
+def normalize(x: Input[ArrayT], axis: Axis = -1) -> ArrayT:
+    """Compute ``x / norm(x)`` along `axis`, with no epsilon.
+
+    A zero vector stays zero. A vector with k infinities is ``±1 / sqrt(k)`` there and 0 elsewhere.
+    Both get gradient 0.
+
+    Returns
+    -------
+    array
+        Of the shape and dtype of `x`.
+
+    Examples
+    --------
+    >>> nf.normalize([[3e-200, 4e-200], [0.0, 0.0], [-np.inf, 7.0]])
+    array([[ 0.6,  0.8],
+           [ 0. ,  0. ],
+           [-1. ,  0. ]])
+    """
+    return over_rows(_normalize, {"x": x}, axis)
 
 
-def _std(b: Backend, x: Array, correction: Array) -> Array:
-    xp, value = b.xp, b.constant(x)
-    count = b.sum(xp.ones_like(value))
-    flat = ~(b.max(value) > -b.max(-value)) | xp.equal(count, 0.0)
-    peak = _largest_magnitude(b, x)
+@op("row")
+def _normalize(backend: Backend, x: Array) -> Array:
+    return Scaled(backend, x).direction()
+
+
+@public
+def std(
+    x: Input[ArrayT], axis: Axis = -1, *, correction: float = 0, keepdims: bool = False
+) -> ArrayT:
+    """Compute ``sqrt(sum((x - mean(x)) ** 2) / (n - correction))`` along `axis`.
+
+    An empty or constant row gives 0, with gradient 0. Any other row gives NaN if ``n`` is at most
+    `correction`, and else `+inf` if it holds an infinity.
+
+    Parameters
+    ----------
+    x : array_like
+    axis : int, tuple of int or None
+        The axes to reduce; None means all.
+    correction : number
+        What is taken from the row's length ``n``: 1 for Bessel's correction.
+    keepdims : bool
+        Keep the reduced axes, with size 1.
+
+    Returns
+    -------
+    array
+        Of the dtype of `x`, and its shape less `axis`.
+
+    References
+    ----------
+    Chan, Golub and LeVeque, "Algorithms for computing the sample variance: analysis and
+    recommendations", The American Statistician 37, 1983: the corrected two-pass algorithm.
+
+    Examples
+    --------
+    >>> nf.std([[1e9 + 1, 1e9 + 3], [5.0, 5.0]])
+    array([1., 0.])
+    """
+    numbers = [check_number("correction", correction, 0, LARGEST["float64"])]
+    keepdims = check_flag("keepdims", keepdims)
+    return over_rows(_std, {"x": x}, axis, keepdims=keepdims, numbers=numbers)
+
+
+@op("reduction")
+def _std(backend: Backend, x: Array, correction: Array) -> Array:
+    xp, value = backend.xp, backend.stop_gradient(x)
+    count = backend.sum(xp.ones_like(value))
+    flat = ~(backend.max(value) > -backend.max(-value)) | xp.equal(count, 0.0)
+    peak = largest_magnitude(backend, x)
     # An exact rescaling, so that neither sums nor differences leave the range.
     scale = xp.where(
         peak > 2.0**60, 2.0**-40, xp.where(peak < 2.0**-60, 2.0**40, xp.ones_like(peak))
     )
-    rows = xp.where(flat | xp.isinf(peak), zero_unless_nan(b, value), x) * scale
+    rows = xp.where(flat | xp.isinf(peak), zero_unless_nan(backend, value), x) * scale
     divisor = xp.where(flat, 1.0, count)
     # The second mean removes the rounding error of the first.
-    rows = rows - b.constant(b.sum(rows) / divisor)
-    rows = rows - b.sum(rows) / divisor
+    rows = rows - backend.stop_gradient(backend.sum(rows) / divisor)
+    rows = rows - backend.sum(rows) / divisor
     freedom = xp.where(flat, 1.0, xp.where(count > correction, count - correction, math.nan))
-    spread = _norm(b, rows) / xp.sqrt(freedom)
-    spread = xp.where(xp.isinf(peak) & ~flat, b.constant(spread) + math.inf, spread)
-    return hold_infinite(b, spread * (1.0 / scale))
+    spread = backend.apply(_norm, rows) / xp.sqrt(freedom)
+    spread = xp.where(xp.isinf(peak) & ~flat, backend.stop_gradient(spread) + math.inf, spread)
+    return stop_at_infinity(backend, spread * (1.0 / scale))
 
 
-def _cosine_similarity(b: Backend, u: Array, v: Array) -> Array:
-    xp = b.xp
-    cosine = b.sum(_normalize(b, u) * _normalize(b, v))
+@public
+def cosine_similarity(a: MixedInput[ArrayT], b: MixedInput[ArrayT], axis: Axis = -1) -> ArrayT:
+    """Compute ``sum(normalize(a) * normalize(b))`` along `axis`.
+
+    It never leaves [-1, 1], and is 0, with gradient 0, if either vector is zero.
+
+    Returns
+    -------
+    array
+        Of the wider dtype of `a` and `b`, and the shape that they broadcast to, less `axis`.
+
+    Examples
+    --------
+    >>> nf.cosine_similarity([[1e-200, 0.0], [0.0, 0.0]], [3.0, 4.0])
+    array([0.6, 0. ])
+    """
+    return over_rows(_cosine_similarity, {"a": a, "b": b}, axis)
+
+
+@op("reduction")
+def _cosine_similarity(backend: Backend, u: Array, v: Array) -> Array:
+    xp = backend.xp
+    cosine = backend.sum(backend.apply(_normalize, u) * backend.apply(_normalize, v))
     # Rounding can carry the sum past 1, where arccos would be NaN.
-    value = b.constant(cosine)
-    return with_value(b, xp.where(xp.abs(value) > 1, b.sign(value), value), cosine)
+    value = backend.stop_gradient(cosine)
+    return with_value(backend, xp.where(xp.abs(value) > 1, backend.sign(value), value), cosine)
 
 
-def _angle(b: Backend, u: Array, v: Array) -> Array:
+@public
+def angle(a: MixedInput[ArrayT], b: MixedInput[ArrayT], axis: Axis = -1) -> ArrayT:
+    """Compute the angle between `a` and `b`: ``2 * atan2(|u - v|, |u + v|)`` of their directions.
+
+    Unlike ``arccos(cosine)``, it is accurate near 0 and pi, and has gradient 0 at them. It is
+    pi / 2 if either vector is zero.
+
+    Returns
+    -------
+    array
+        In [0, pi]; of the wider dtype of `a` and `b`, and the shape that they broadcast to, less
+        `axis`.
+
+    References
+    ----------
+    Kahan, "How futile are mindless assessments of roundoff in floating-point computation?", 2006,
+    section 12.
+
+    Examples
+    --------
+    >>> nf.angle([[1.0, 1e-10], [-1.0, 0.0]], [1.0, 0.0])
+    array([1.00000000e-10, 3.14159265e+00])
+    """
+    return over_rows(_angle, {"a": a, "b": b}, axis)
+
+
+@op("reduction")
+def _angle(backend: Backend, u: Array, v: Array) -> Array:
     """Kahan's form: twice the angle whose tangent is `|u - v| / |u + v|`, for unit vectors."""
-    xp, first, second = b.xp, _Scaled(b, u), _Scaled(b, v)
+    xp, first, second = backend.xp, Scaled(backend, u), Scaled(backend, v)
     u, v = first.direction(), second.direction()
     # A fused multiply-add rounds only one side of `u - v`, so equal rows need not give 0.
-    same = xp.all(xp.equal(first.rows, second.rows), axis=-1, keepdims=True)
-    opposite = xp.all(xp.equal(first.rows, -second.rows), axis=-1, keepdims=True)
+    same = ~backend.any(~xp.equal(first.rows, second.rows))
+    opposite = ~backend.any(~xp.equal(first.rows, -second.rows))
     gap, middle = xp.where(same, 0.0, u - v), xp.where(opposite, 0.0, u + v)
     # The two are at right angles, so whatever `gap` has along `middle` is rounding error.
-    apart, along = _norm(b, gap - middle * (0.25 * b.sum(gap * middle))), _norm(b, middle)
+    apart, along = (
+        backend.apply(_norm, gap - middle * (0.25 * backend.sum(gap * middle))),
+        backend.apply(_norm, middle),
+    )
     zero = first.zero | second.zero
     between = 2.0 * xp.atan2(apart, xp.where(zero, 1.0, along))
-    sliver = _norm(b, first.magnified() - second.magnified()) / b.constant(first.length)
-    tiny = sliver < SMALLEST_NORMAL[b.dtype_of(sliver)] * _MAGNIFICATION**2
-    value = xp.where(tiny, sliver * (1 / _MAGNIFICATION), b.constant(between))
-    return xp.where(zero, zero_unless_nan(b, apart) + math.pi / 2, with_value(b, value, between))
+    sliver = backend.apply(_norm, first.magnified() - second.magnified()) / backend.stop_gradient(
+        first.length
+    )
+    tiny = sliver < SMALLEST_NORMAL[backend.dtype_of(sliver)] * MAGNIFICATION**2
+    value = xp.where(tiny, sliver * (1 / MAGNIFICATION), backend.stop_gradient(between))
+    return xp.where(
+        zero, zero_unless_nan(backend, apart) + math.pi / 2, with_value(backend, value, between)
+    )

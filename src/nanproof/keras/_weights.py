@@ -7,7 +7,7 @@ import keras
 import nanproof as nf
 from nanproof._calls.arguments import check_choice
 from nanproof._core.typing import Axis
-from nanproof._functions.information import WEIGHT_ENTROPY_MODES
+from nanproof._functions.weights import WEIGHT_ENTROPY_MODES
 from nanproof.keras._config import axes, finite_number, register
 
 

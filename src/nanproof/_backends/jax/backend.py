@@ -1,22 +1,19 @@
 """JAX. Every task is jitted, so an eager call is one dispatch."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from functools import cache, partial
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from nanproof._backends.jax import kernels as jax_kernels
+from nanproof._backends.jax import kernels
+from nanproof._core import routes
 from nanproof._core.backend import Backend
 from nanproof._core.dtypes import FLOATS
+from nanproof._core.op import Task
 from nanproof._core.typing import Array, ArrayLike
-
-if TYPE_CHECKING:
-    from nanproof._core.op import Task
 
 
 class JaxBackend(Backend):
@@ -34,9 +31,15 @@ class JaxBackend(Backend):
             array = np.clip(array, limits.min, limits.max).astype(np.int32)
         return jnp.asarray(array)
 
-    def run(self, task: Task, arrays: Sequence[Array | None]) -> Array:
-        run = _with_kernels if jax_kernels.may_serve(task, arrays[0]) else _jitted
-        return run(task, *arrays)
+    def run(self, task: Task, arrays: Sequence[ArrayLike]) -> Array:
+        # What `_run` has traced once it does not trace again, and so would not record.
+        run = jax.jit(partial(_run), static_argnums=(0, 1)) if routes.is_recording() else _jitted
+        return run(task, routes.switched_off() or kernels.left_to_xla(arrays[0]), *arrays)
+
+    def evaluate(self, task: Task, arrays: Sequence[ArrayLike]) -> Array:
+        # The formulas broadcast on purpose, whatever the user's own code is held to.
+        with jax.numpy_rank_promotion("allow"):
+            return super().evaluate(task, arrays)
 
     def dtype_of(self, array: Array) -> str:
         return _dtype_name(array.dtype)
@@ -53,7 +56,7 @@ class JaxBackend(Backend):
     def arange(self, count: Any, like: Array) -> Array:
         return jnp.arange(count)
 
-    def constant(self, array: Array) -> Array:
+    def stop_gradient(self, array: Array) -> Array:
         return jax.lax.stop_gradient(array)
 
     def matmul(self, a: Array, b: Array) -> Array:
@@ -91,11 +94,10 @@ JAX = JaxBackend()
 _dtype_name = cache(str)
 
 
-@partial(jax.jit, static_argnums=0)
-def _jitted(task: Task, *arrays: Array | None) -> Array:
-    return task.evaluate(JAX, *arrays)
+def _run(task: Task, objection: str, *arrays: Array | None) -> Array:
+    """`objection` is why no kernel may run, where that is known before tracing."""
+    route = (lambda *_: objection) if objection else kernels.run
+    return routes.choose("forward", (route,), JaxBackend.evaluate, JAX, task, arrays)
 
 
-@partial(jax.jit, static_argnums=0)
-def _with_kernels(task: Task, *arrays: Array | None) -> Array:
-    return jax_kernels.trace(JAX, task, arrays)
+_jitted = jax.jit(_run, static_argnums=(0, 1))

@@ -4,28 +4,29 @@ The choice is made last, when the program is lowered: only then is it known to r
 in this process. Every transform that the kernels have no answer for works on the formula.
 """
 
-from __future__ import annotations
-
 import functools
 import math
 import os
-from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, Any, Literal, NamedTuple
+from collections.abc import Sequence
+from typing import Any, Literal, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir
 
-from nanproof import _kernels
+from nanproof._core.backend import Backend
+from nanproof._core.op import Task
+from nanproof._core.routes import Outcome, choose, give_up
 from nanproof._core.typing import Array
-from nanproof._kernels.request import contiguous, make_request
+from nanproof._kernels import cpu
+from nanproof._kernels.plan import backward_plan, forward_plan
+from nanproof._kernels.request import Layout, dense
+from nanproof._kernels.threads import allowed_threads
 
-if TYPE_CHECKING:
-    from nanproof._core.backend import Backend
-    from nanproof._core.op import Task
-
-_TARGET = "nanproof_kernel"
+# XLA quotes this name if a serialised executable calls a kernel that the process does not have.
+_TARGET = "nanproof_kernel_{:x}__to_load_in_another_process_compile_with_NANPROOF_KERNELS_off"
 # A traced array smaller than this is better left for XLA to fuse with its neighbours.
 _FEWEST_ENTRIES = 2**14
 
@@ -35,17 +36,24 @@ class _Use(NamedTuple):
 
     backend: Backend
     task: Task
-    layouts: tuple[_kernels.Layout | None, ...]
-    result: _kernels.Layout
+    layouts: tuple[Layout | None, ...]
     kind: Literal["value", "tangent", "gradient"] = "value"
     wanted: tuple[int, ...] = ()  # which of `layouts` the derivative is by
 
     def __str__(self) -> str:
-        return f"{self.task.name}.{self.kind}"
+        return f"{self.task.op.name}.{self.kind}"
 
     @property
     def present(self) -> list[int]:
         return [i for i, layout in enumerate(self.layouts) if layout is not None]
+
+    @property
+    def result(self) -> Layout:
+        shape = np.broadcast_shapes(*(layout.shape for layout in self.layouts if layout))
+        return dense(self.task.index_dtype or self.task.dtype, self.task.result_shape(shape))
+
+    def outputs(self) -> list[Any]:
+        return [self.layouts[i] for i in self.wanted] if self.kind == "gradient" else [self.result]
 
     def formula(self, *operands: Array) -> list[Array]:
         count = len(self.present)
@@ -53,53 +61,54 @@ class _Use(NamedTuple):
 
         def value(*moving: Array) -> Array:
             arrays = {**given, **dict(zip(self.wanted, moving, strict=True))}
-            return self.task.evaluate(self.backend, *map(arrays.get, range(len(self.layouts))))
+            return self.backend.evaluate(self.task, list(map(arrays.get, range(len(self.layouts)))))
 
         primals = tuple(given[i] for i in self.wanted)
         if self.kind == "tangent":
             return [jax.jvp(value, primals, tuple(linear))[1]]
         return [value()] if self.kind == "value" else list(jax.vjp(value, *primals)[1](*linear))
 
+    def run(self, operands: Sequence[Array], objection: str = "") -> list[Array]:
+        """By a kernel, unless there is an `objection`."""
+        route = (lambda *_: objection) if objection else _call_kernel
+        direction: Any = "backward" if self.kind == "gradient" else "forward"
+        return choose(
+            direction, (route,), lambda *_: self.formula(*operands), self, self.task, operands
+        )  # type: ignore[no-any-return]
+
 
 _primitive = Primitive("nanproof")
 _primitive.multiple_results = True
 
 
-def may_serve(task: Task, lead: Array) -> bool:
-    """The checks that are cheap enough for every eager call."""
-    return (
-        task.axis is not None
-        and task.name in _kernels.PROGRAMS
-        and all(type(size) is int for size in lead.shape)
-        and (not isinstance(lead, jax.core.Tracer) or math.prod(lead.shape) >= _FEWEST_ENTRIES)
-        and not _kernels.state.suspended
-        and _kernels.setting() != "off"
-    )
+def left_to_xla(first: Array) -> str:
+    """Why a call should not be given a kernel, by what only the caller sees of it."""
+    if not isinstance(first, jax.core.Tracer):
+        return ""
+    if any(type(size) is not int for size in first.shape):
+        return "a size is symbolic"
+    return "XLA fuses so small an array itself" if math.prod(first.shape) < _FEWEST_ENTRIES else ""
 
 
-def trace(b: Backend, task: Task, arrays: Sequence[Array | None]) -> Array:
+def run(backend: Backend, task: Task, arrays: Sequence[Array | None]) -> Outcome:
+    if not task.op.has_kernel:
+        return ""
+    # Without jit, Python numbers arrive as they are.
+    arrays = [array if array is None else jnp.asarray(array) for array in arrays]
     given = [array for array in arrays if array is not None]
+    if os.name != "posix" or jax.default_backend() != "cpu":
+        return "kernels run on a POSIX system's CPU alone"
     meshes = [jax.sharding.get_abstract_mesh(), *(jax.typeof(a).sharding.mesh for a in given)]
-    known = all(b.dtype_of(a) in _kernels.ITEM_SIZES for a in given)
-    request = None
-    if (
-        known
-        and os.name == "posix"
-        and jax.default_backend() == "cpu"
-        and all(m.empty for m in meshes)
-    ):
-        layouts = tuple(None if a is None else contiguous(b.dtype_of(a), a.shape) for a in arrays)
-        request = make_request(task, layouts, None)
-    if request is None:
-        return task.evaluate(b, *arrays)
-    return _primitive.bind(*given, use=_Use(b, task, layouts, request.results[0]))[0]
+    if not all(mesh.empty for mesh in meshes):
+        return "the arrays are on a mesh"
+    if any(type(size) is not int for array in given for size in array.shape):
+        return "a size is symbolic"
+    layouts = tuple(None if a is None else dense(backend.dtype_of(a), a.shape) for a in arrays)
+    return _primitive.bind(*given, use=_Use(backend, task, layouts))[0], "", 0
 
 
 def _result_types(*operands: Any, use: _Use) -> list[Any]:
-    layouts: list[Any] = (
-        [use.layouts[i] for i in use.wanted] if use.kind == "gradient" else [use.result]
-    )
-    return [jax.core.ShapedArray(layout.shape, jnp.dtype(layout.dtype)) for layout in layouts]
+    return [jax.core.ShapedArray(out.shape, jnp.dtype(out.dtype)) for out in use.outputs()]
 
 
 def _jvp(primals: Sequence[Array], tangents: Sequence[Any], *, use: _Use) -> tuple[Any, Any]:
@@ -107,13 +116,12 @@ def _jvp(primals: Sequence[Array], tangents: Sequence[Any], *, use: _Use) -> tup
     directions = [tangents[i] for i in moving]
     if use.kind == "value":
         linear = use._replace(kind="tangent", wanted=tuple(use.present[i] for i in moving))
-        return _primitive.bind(*primals, use=use), _primitive.bind(
-            *primals, *directions, use=linear
-        )
+        value = _primitive.bind(*primals, use=use)
+        return value, _primitive.bind(*primals, *directions, use=linear)
 
     def formula(*moved: Array) -> list[Array]:
         operands = dict(enumerate(primals)) | dict(zip(moving, moved, strict=True))
-        return use.formula(*operands.values())
+        return use.run(list(operands.values()), "the gradient is to be differentiated again")
 
     return jax.jvp(formula, [primals[i] for i in moving], directions)  # type: ignore[no-any-return]
 
@@ -127,53 +135,59 @@ def _transpose(cotangents: Sequence[Any], *operands: Any, use: _Use) -> list[Any
 
 
 def _batch(operands: Sequence[Array], axes: Sequence[int | None], *, use: _Use) -> tuple[Any, Any]:
-    results = jax.vmap(use.formula, in_axes=tuple(axes))(*operands)
+    mapped = jax.vmap(lambda *own: use.run(own, "it is under vmap"), in_axes=tuple(axes))
+    results = mapped(*operands)
     return results, [0] * len(results)
 
 
-_lower_formula: Callable[..., Any] = mlir.lower_fun(
-    lambda *operands, use: use.formula(*operands), multiple_results=True
-)
+def _lower(ctx: Any, *operands: Any, use: _Use, objection: str) -> Any:
+    lower = mlir.lower_fun(lambda *own: use.run(own, objection), multiple_results=True)
+    return lower(ctx, *operands)
 
 
 def _lower_for_cpu(ctx: Any, *operands: Any, use: _Use) -> Any:
-    module = ctx.module_context
-    exported = getattr(getattr(module, "lowering_parameters", None), "for_export", True)
-    alone = getattr(module.axis_context, "num_devices", None) == 1
-    call = _kernel_call(use) if alone and not exported and use.kind != "tangent" else None
-    if call is None:
-        return _lower_formula(ctx, *operands, use=use)
-    return jax.ffi.ffi_lowering(_TARGET)(ctx, *operands, call=call)
+    module, objection = ctx.module_context, ""
+    if use.kind == "tangent":
+        objection = "forward mode has to see the operations"
+    elif getattr(getattr(module, "lowering_parameters", None), "for_export", True):
+        objection = "an exported program holds only JAX's operations"
+    elif getattr(module.axis_context, "num_devices", None) != 1:
+        objection = "the program runs on several devices"
+    return _lower(ctx, *operands, use=use, objection=objection)
 
 
-def _kernel_call(use: _Use) -> Array | None:
-    layouts = (*use.layouts, use.result) if use.wanted else use.layouts
-    plan = _kernels.make_plan(_kernels.cpu_kernels(), use.task, layouts, use.wanted or None)
-    if plan is None or not _register():
-        return None
-    from nanproof._kernels.cpu import allowed_threads, xla
+def _call_kernel(use: _Use, task: Task, operands: Sequence[Array]) -> Outcome:
+    if use.kind == "value":
+        plan = forward_plan(task, use.layouts, cpu.stretch)
+    else:
+        plan = backward_plan(task, use.layouts, cpu.stretch, incoming=use.result, wanted=use.wanted)
+    executable = cpu.prepare(plan)
+    if isinstance(executable, str):
+        return executable
+    try:
+        from nanproof._kernels.cpu import xla
 
-    launch: Any = plan.launch
-    return xla.call_attribute(launch, allowed_threads(None))
+        digest = xla.enter(executable, allowed_threads(None))
+        _register(digest, xla.handler())
+    except Exception as error:  # this XLA may speak another version of the interface
+        return give_up("XLA cannot call the kernels", error)
+    types = [jax.ShapeDtypeStruct(out.shape, out.dtype) for out in executable.plan.outputs]
+    outputs = jax.ffi.ffi_call(_TARGET.format(digest), types)(*operands, digest=np.int64(digest))
+    found = zip(outputs, use.outputs(), strict=False)
+    results = [use.backend.sum_to(array, out.shape, out.dtype) for array, out in found]
+    return results, "kernel", len(executable.plan.requests)
 
 
 @functools.cache
-def _register() -> bool:
-    from nanproof._kernels.cpu import xla
-
-    try:
-        jax.ffi.register_ffi_target(
-            _TARGET, jax.ffi.pycapsule(xla.handler().ctypes), platform="cpu"
-        )
-    except jax.errors.JaxRuntimeError:  # this XLA speaks another version of the interface
-        return False
-    return True
+def _register(digest: int, handler: Any) -> None:
+    capsule = jax.ffi.pycapsule(handler.ctypes)
+    jax.ffi.register_ffi_target(_TARGET.format(digest), capsule, platform="cpu")
 
 
-_primitive.def_impl(lambda *operands, use: use.formula(*operands))
+_primitive.def_impl(lambda *operands, use: use.run(operands, "jit is disabled"))
 _primitive.def_abstract_eval(_result_types)
 ad.primitive_jvps[_primitive] = _jvp
 ad.primitive_transposes[_primitive] = _transpose
 batching.primitive_batchers[_primitive] = _batch
-mlir.register_lowering(_primitive, _lower_formula)
+mlir.register_lowering(_primitive, functools.partial(_lower, objection="it is not on the CPU"))
 mlir.register_lowering(_primitive, _lower_for_cpu, platform="cpu")

@@ -1,20 +1,15 @@
 """NumPy, which also serves numbers and lists."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import array_api_compat.numpy
 import numpy as np
 
-from nanproof import _kernels
-from nanproof._backends.numpy import kernels as numpy_kernels
+from nanproof._backends.numpy import kernels
 from nanproof._core.backend import Backend
+from nanproof._core.op import Task
 from nanproof._core.typing import Array, ArrayLike
-
-if TYPE_CHECKING:
-    from nanproof._core.op import Task
 
 # `dtype.name` takes microseconds.
 _COMMON_FLOATS = {np.dtype(name): name for name in ("float32", "float64")}
@@ -24,6 +19,7 @@ _COMMON_DTYPES = _COMMON_FLOATS | {np.dtype(name): name for name in ("bool", "in
 class NumpyBackend(Backend):
     name = "numpy"
     xp = array_api_compat.numpy
+    routes = (kernels.run,)
 
     def dense(self, name: str, array: Array) -> Array:
         return array if array.dtype.isnative else array.astype(array.dtype.newbyteorder())
@@ -37,9 +33,9 @@ class NumpyBackend(Backend):
     def finish(self, result: Array) -> Array:
         return result[()] if result.ndim == 0 else result
 
-    def run(self, task: Task, arrays: Sequence[Array | None]) -> Array:
-        result = None if _kernels.state.suspended else numpy_kernels.value(task, arrays)
-        return super().run(task, arrays) if result is None else result
+    def evaluate(self, task: Task, arrays: Sequence[ArrayLike]) -> Array:
+        with np.errstate(all="ignore"):
+            return super().evaluate(task, arrays)
 
     def dtype_of(self, array: Array) -> str:
         return _COMMON_DTYPES.get(array.dtype) or str(array.dtype.name)

@@ -1,81 +1,88 @@
 """Run CPU kernels on NumPy arrays, and so on anything that can be viewed as one."""
 
-from __future__ import annotations
-
 import functools
 import math
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
-from nanproof import _kernels
-from nanproof._core.typing import Array
-
-if TYPE_CHECKING:
-    from nanproof._core.op import Task
+from nanproof._core.dtypes import ITEM_SIZES
+from nanproof._core.op import Task
+from nanproof._core.routes import Outcome
+from nanproof._core.typing import Array, ArrayLike
+from nanproof._kernels import cpu
+from nanproof._kernels.plan import PLANS_KEPT, backward_plan, forward_plan
+from nanproof._kernels.request import NUMBERS, Layout
+from nanproof._kernels.threads import allowed_threads
 
 _CACHE_LINE = 64
 # Smaller results are not worth aligning for speed.
 _ALIGNED_BYTES = 2**16
 
 
-def value(
-    task: Task,
-    arrays: Sequence[Array | None],
-    thread_limit: int | None = None,
-    always_align: bool = False,
-) -> Array | None:
-    """A task's value; None if no kernel serves."""
-    if task.name in _kernels.PROGRAMS:
-        results = run(task, arrays, None, thread_limit, always_align)
-        return None if results is None else results[0]
-    if task.name in _kernels.SAMPLERS:
-        from nanproof._backends.numpy import sampler as numpy_sampler
-
-        return numpy_sampler.run(task, arrays, thread_limit)
-    return None
+def run(backend: object, task: Task, arrays: Sequence[ArrayLike]) -> Outcome:
+    if not task.op.has_kernel:
+        return ""
+    described = describe(arrays)
+    if described is None:
+        return "an array is of a subclass, or not in native byte order"
+    executable = forward(task, described[0], keep=False)
+    if isinstance(executable, str):
+        return executable
+    return launch(executable, described[1])[0], "kernel", len(executable.plan.requests)
 
 
-def run(
-    task: Task,
-    arrays: Sequence[Array | None],
-    wanted: tuple[int, ...] | None = None,
-    thread_limit: int | None = None,
-    always_align: bool = False,
-) -> list[Array] | None:
-    """A program's value, or the `wanted` gradients; None if no kernel serves."""
-    arrays = [np.asarray(a) if isinstance(a, np.generic) else a for a in arrays]
+def describe(arrays: Sequence[ArrayLike]) -> tuple[tuple[Any, ...], list[Any]] | None:
+    """What plans depend on, and what each buffer is; None for arrays that no kernel can read."""
     key: list[Any] = []
-    addresses = []
+    buffers = []
     for array in arrays:
-        if array is None:
-            key.append(None)
+        if array is None or type(array) in NUMBERS:
+            key.append(NUMBERS.get(type(array)))
+            buffers += [] if array is None else [array]
             continue
-        if type(array) is not np.ndarray:
+        plain = np.asarray(array) if isinstance(array, np.generic) else array
+        if type(plain) is not np.ndarray or not plain.dtype.isnative:
             return None
-        key.append((array.dtype, array.shape, array.strides))
-        addresses.append(array.ctypes.data)
-    plan = _plan(task, tuple(key), wanted)
-    if plan is None:
-        return None
-    results = [empty(layout.shape, layout.dtype, always_align) for layout in plan.results]
-    addresses += [result.ctypes.data for result in results]
-    plan.launch(addresses, lambda *job: _kernels.cpu_kernels().on_own_threads(thread_limit, *job))
-    return results
+        key.append((plain.dtype, plain.shape, plain.strides))
+        buffers.append(plain)
+    return tuple(key), buffers
 
 
-@functools.lru_cache(maxsize=_kernels.PLANS_KEPT)
-def _plan(task: Task, key: tuple[Any, ...], wanted: tuple[int, ...] | None) -> _kernels.Plan | None:
-    if any(part is not None and not part[0].isnative for part in key):
-        return None
-    layouts = [None if part is None else _kernels.Layout(part[0].name, *part[1:]) for part in key]
-    return _kernels.make_plan(_kernels.cpu_kernels(), task, tuple(layouts), wanted)
+def _layout(part: Any) -> Any:
+    return part if part is None or isinstance(part, Layout) else Layout(part[0].name, *part[1:])
 
 
-def empty(shape: tuple[int, ...], dtype: str, always_align: bool) -> Array:
-    size = math.prod(shape) * _kernels.ITEM_SIZES[dtype]
-    if size < _ALIGNED_BYTES and not always_align:
-        return np.empty(shape, dtype)
+@functools.lru_cache(maxsize=PLANS_KEPT)
+def forward(task: Task, key: tuple[Any, ...], *, keep: bool) -> Any:
+    return cpu.prepare(forward_plan(task, list(map(_layout, key)), cpu.stretch, keep=keep))
+
+
+@functools.lru_cache(maxsize=PLANS_KEPT)
+def backward(task: Task, key: tuple[Any, ...], wanted: tuple[int, ...], kept_by: Any) -> Any:
+    """The key ends with the incoming gradient's. `kept_by` is the executable of the value."""
+    *layouts, incoming = map(_layout, key)
+    plan = kept_by.plan if kept_by.plan.kept else None
+    return cpu.prepare(
+        backward_plan(task, layouts, cpu.stretch, incoming=incoming, wanted=wanted, forward=plan)
+    )
+
+
+def launch(
+    executable: Any, inputs: list[Any], thread_limit: int | None = None, *, align: bool = False
+) -> list[Array]:
+    """The results, and the workspace if there is one."""
+    outputs = [_empty(layout, align) for layout in executable.plan.outputs]
+    buffers = [a if type(a) in NUMBERS else a.ctypes.data for a in (*inputs, *outputs)]
+    executable.run(buffers, allowed_threads(thread_limit) if executable.is_threaded else 1)
+    return outputs
+
+
+def _empty(layout: Layout, align: bool) -> Array:
+    size = math.prod(layout.shape) * ITEM_SIZES[layout.dtype]
+    if size < _ALIGNED_BYTES and not align:
+        return np.ndarray(layout.shape, layout.dtype, strides=layout.strides)
     memory = np.empty(size + _CACHE_LINE, np.uint8)
-    return np.ndarray(shape, dtype, memory, -memory.ctypes.data % _CACHE_LINE)
+    offset = -memory.ctypes.data % _CACHE_LINE
+    return np.ndarray(layout.shape, layout.dtype, memory, offset, layout.strides)

@@ -1,29 +1,23 @@
 """TensorFlow: eager, `tf.function`, XLA and v1 graphs, where sizes and ranks may be unknown."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import tensorflow as tf
 
-from nanproof import _kernels
-from nanproof._backends.tensorflow import graphs as tensorflow_graphs
-from nanproof._backends.tensorflow import kernels as tensorflow_kernels
+from nanproof._backends.tensorflow import internals, kernels
 from nanproof._backends.tensorflow import namespace as tensorflow_namespace
 from nanproof._core.backend import Backend
 from nanproof._core.dtypes import FLOATS
 from nanproof._core.host import refuse
 from nanproof._core.typing import Array, ArrayLike, Shape
 
-if TYPE_CHECKING:
-    from nanproof._core.op import Task
-
 
 class TensorFlowBackend(Backend):
     name = "tensorflow"
     xp = tensorflow_namespace
+    routes = (kernels.run,)
 
     def dense(self, name: str, array: Array) -> Array:
         if isinstance(array, tf.Tensor):
@@ -40,13 +34,6 @@ class TensorFlowBackend(Backend):
 
     def from_numpy(self, array: Any, like: Array) -> Array:
         return tf.constant(array)
-
-    def run(self, task: Task, arrays: Sequence[Array | None]) -> Array:
-        result = None
-        if task.name in _kernels.TASKS:
-            route = tensorflow_kernels if tf.executing_eagerly() else tensorflow_graphs
-            result = route.run(self, task, arrays)
-        return task.evaluate(self, *arrays) if result is None else result
 
     def dtype_of(self, array: Array) -> str:
         return str(array.dtype.name)
@@ -74,20 +61,20 @@ class TensorFlowBackend(Backend):
     def reshape_like(self, array: Array, like: Array) -> Array:
         return tf.reshape(array, tf.shape(like))
 
-    def broadcast_pair(self, a: Array, b: Array) -> tuple[Array, Array]:
-        if a.shape.is_fully_defined() and a.shape == b.shape:
-            return a, b
-        a, b = self.xp.broadcast_arrays(a, b)
-        return a, b
+    def same_shape(self, a: Array, b: Array) -> bool:
+        return bool(a.shape.is_fully_defined() and a.shape == b.shape)
+
+    def is_index(self, index: Array, like: Array) -> Array:
+        return (index >= 0) & (index < tf.cast(self.length(like), index.dtype))
 
     def arange(self, count: Any, like: Array) -> Array:
         return tf.range(tf.cast(count, tf.int64))
 
-    def constant(self, array: Array) -> Array:
+    def stop_gradient(self, array: Array) -> Array:
         return tf.stop_gradient(array)
 
     def divide(self, array: Array, divisor: Array) -> Array:
-        if not tensorflow_kernels.has_tangents([array]):
+        if not internals.has_tangents([array]):
             return array / divisor
         # Forward mode multiplies the slope by the divisor with a tangent of 0, so that slope has to
         # be 0 too. `divide_no_nan` keeps XLA from turning `0 / y / y` into `0 / (y * y)`.

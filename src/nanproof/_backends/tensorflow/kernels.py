@@ -1,108 +1,124 @@
 """Run CPU kernels on eager TensorFlow tensors, with no copy either way."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
-from typing import TYPE_CHECKING
+from typing import Any, NamedTuple
 
 import numpy as np
 import tensorflow as tf
-from tensorflow.python.eager import forwardprop_util, record
 
-from nanproof import _kernels
-from nanproof._backends.numpy import kernels as numpy_kernels
-from nanproof._core.typing import Array
+from nanproof._backends.numpy import kernels as on_numpy
+from nanproof._backends.tensorflow import internals
+from nanproof._core.backend import Backend, is_python_number
+from nanproof._core.op import Task
+from nanproof._core.routes import Outcome, choose, give_up
+from nanproof._core.typing import Array, ArrayLike
 
-if TYPE_CHECKING:
-    from nanproof._core.backend import Backend
-    from nanproof._core.op import Task
+# A result would land on the first CPU, so a tensor on another logical one takes the formula.
+_LOCAL_CPU = "/job:localhost/replica:0/task:0/device:CPU:0"
 
 
-def run(b: Backend, task: Task, tensors: Sequence[Array | None]) -> Array | None:
-    """A task's value, recorded on any tape; None if no kernel serves."""
-    given = {i: t for i, t in enumerate(tensors) if t is not None}
-    if not are_plain(list(given.values())):
-        return None
-    value = numpy_kernels.value(task, _views(tensors), _thread_limit(), always_align=True)
-    if value is None:
-        return None
-    result = _adopt(value)
-    if not record.could_possibly_record() or not result.dtype.is_floating:
-        return result
-    wanted = tuple(i for i, t in given.items() if record.should_record_backprop([t]))
-    if wanted:
-        record.record_operation_backprop_only(
-            f"nanproof_{task.name}",
-            [result],
-            [given[i] for i in wanted],
-            lambda incoming: _gradients(b, task, tensors, wanted, tf.convert_to_tensor(incoming)),
+class _Forward(NamedTuple):
+    """What the backward pass needs of the forward one."""
+
+    backend: Backend
+    executable: Any
+    kept: list[Array]  # the workspace, if that holds anything of use
+
+
+def run(backend: Backend, task: Task, arrays: Sequence[ArrayLike]) -> Outcome:
+    """A task's value, recorded on any tape."""
+    if not task.op.has_kernel:
+        return ""
+    if reason := _out_of_reach(arrays):
+        return reason
+    wanted: tuple[int, ...] = ()
+    if internals.could_record() and task.index_dtype is None:
+        wanted = tuple(
+            i for i, a in enumerate(arrays) if _is_tensor(a) and internals.is_on_a_tape([a])
         )
-    return result
+    key, inputs = _describe(arrays)
+    executable = on_numpy.forward(task, key, keep=bool(wanted))
+    if isinstance(executable, str):
+        return executable
+    value, *workspace = _launch(executable, inputs)
+    result = _adopt(value)
+    if wanted:
+        forward = _Forward(backend, executable, workspace if executable.plan.kept else [])
+
+        def gradients(incoming: Array) -> Any:
+            arguments = task, arrays, wanted, tf.convert_to_tensor(incoming)
+            return choose("backward", (_gradients,), _formula_gradients, forward, *arguments)
+
+        sources = [arrays[i] for i in wanted]
+        internals.record_operation(f"nanproof_{task.op.name}", [result], sources, gradients)
+    return result, "kernel", len(executable.plan.requests)
 
 
-def are_plain(tensors: list[Array]) -> bool:
-    """Whether these are values in this process's memory that forward mode is not following."""
-    if _kernels.state.suspended or not tf.executing_eagerly():
-        return False
-    for tensor in tensors:
-        if tf.is_symbolic_tensor(tensor) or not _is_local_cpu(tensor.backing_device):
-            return False
-    return not has_tangents(tensors)
+def _gradients(
+    forward: _Forward,
+    task: Task,
+    arrays: Sequence[ArrayLike],
+    wanted: tuple[int, ...],
+    incoming: Array,
+) -> Outcome:
+    given = [*arrays, incoming]
+    if reason := _out_of_reach(given):
+        return reason
+    if internals.is_on_a_tape(list(filter(_is_tensor, given))):
+        return "the gradient is to be differentiated again"
+    key, inputs = _describe(given)
+    executable = on_numpy.backward(task, key, wanted, forward.executable)
+    if isinstance(executable, str):
+        return executable
+    found = zip(
+        _launch(executable, inputs + forward.kept), (arrays[i] for i in wanted), strict=False
+    )
+    sum_to = forward.backend.sum_to
+    gradients = [sum_to(_adopt(gradient), x.shape, x.dtype.name) for gradient, x in found]
+    return gradients, "kernel", len(executable.plan.requests)
 
 
-def has_tangents(tensors: list[Array]) -> bool:
-    """Forward mode can ignore a custom gradient, and differentiate what is inside."""
-    return bool(record.could_possibly_record() and forwardprop_util.pack_tangents(tensors)[1])
+def _formula_gradients(
+    forward: _Forward,
+    task: Task,
+    arrays: Sequence[ArrayLike],
+    wanted: tuple[int, ...],
+    incoming: Array,
+) -> list[Array]:
+    # An identity each keeps a tensor that was passed twice from being counted twice.
+    own = [tf.identity(a) if _is_tensor(a) else a for a in arrays]
+    with tf.GradientTape() as tape:
+        tape.watch([own[i] for i in wanted])
+        value = forward.backend.evaluate(task, own)
+    return list(tape.gradient(value, [own[i] for i in wanted], incoming))
 
 
-def _is_local_cpu(device: str) -> bool:
-    # A result would land on the first CPU, so a tensor on another logical one takes the formula.
-    return device == "/job:localhost/replica:0/task:0/device:CPU:0"
+def _is_tensor(array: ArrayLike) -> bool:
+    return array is not None and not is_python_number(array)
 
 
-def _thread_limit() -> int | None:
-    return tf.config.threading.get_intra_op_parallelism_threads() or None
+def _out_of_reach(arrays: Sequence[ArrayLike]) -> str:
+    """Why these are not just values in this process's memory, or ""."""
+    tensors = list(filter(_is_tensor, arrays))
+    if not tf.executing_eagerly() or any(map(tf.is_symbolic_tensor, tensors)):
+        return "a graph holds only TensorFlow's operations"
+    if internals.MISSING:
+        return give_up("TensorFlow has changed", f"it has no {internals.MISSING}")
+    if any(tensor.backing_device != _LOCAL_CPU for tensor in tensors):
+        return "a tensor is not on the first CPU"
+    return "forward mode has to see the operations" if internals.has_tangents(tensors) else ""
 
 
-def _views(tensors: Sequence[Array | None]) -> list[Array | None]:
-    return [t if t is None else np.asarray(t._numpy()) for t in tensors]
+def _describe(arrays: Sequence[ArrayLike]) -> Any:
+    return on_numpy.describe([internals.view(a) if _is_tensor(a) else a for a in arrays])
+
+
+def _launch(executable: Any, inputs: list[Any]) -> list[Array]:
+    limit = tf.config.threading.get_intra_op_parallelism_threads() if executable.is_threaded else 1
+    return on_numpy.launch(executable, inputs, limit or None, align=True)
 
 
 def _adopt(array: Array) -> Array:
     if array.dtype.name == "bfloat16":  # NumPy cannot export it
         return tf.bitcast(_adopt(array.view(np.uint16)), tf.bfloat16)
     return tf.experimental.dlpack.from_dlpack(array.__dlpack__())
-
-
-def _gradients(
-    b: Backend,
-    task: Task,
-    tensors: Sequence[Array | None],
-    wanted: tuple[int, ...],
-    incoming: Array,
-) -> list[Array]:
-    given = [incoming, *(t for t in tensors if t is not None)]
-    if (
-        task.name in _kernels.PROGRAMS
-        and are_plain(given)
-        and not record.should_record_backprop(given)
-    ):
-        found = numpy_kernels.run(task, _views([*tensors, incoming]), wanted, _thread_limit(), True)
-        if found is not None:
-            return [_adopt(gradient) for gradient in found]
-    return _formula_gradients(b, task, tensors, wanted, incoming)
-
-
-def _formula_gradients(
-    b: Backend,
-    task: Task,
-    tensors: Sequence[Array | None],
-    wanted: tuple[int, ...],
-    incoming: Array,
-) -> list[Array]:
-    # An identity each keeps a tensor that was passed twice from being counted twice.
-    own = [t if t is None else tf.identity(t) for t in tensors]
-    with tf.GradientTape() as tape:
-        tape.watch([own[i] for i in wanted])
-        value = task.evaluate(b, *own)
-    return list(tape.gradient(value, [own[i] for i in wanted], incoming))

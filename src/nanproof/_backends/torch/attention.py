@@ -1,70 +1,99 @@
 """Torch's fused attention, for the eager CPU calls in which it obeys the rules."""
 
-from __future__ import annotations
-
+import math
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 
-from nanproof import _kernels
-from nanproof._backends.torch import kernels as torch_kernels
-from nanproof._core.dtypes import LARGEST
-from nanproof._core.typing import Array
+from nanproof._backends.torch import internals, tensors
+from nanproof._core import routes
+from nanproof._core.backend import Backend
+from nanproof._core.dtypes import LARGEST, working
+from nanproof._core.op import Task
+from nanproof._core.typing import Array, ArrayLike
+from nanproof._formulas.visibility import visible_keys, without_unseen
 
-if TYPE_CHECKING:
-    from nanproof._core.backend import Backend
-    from nanproof._core.op import Task
 
-
-def run(b: Backend, task: Task, tensors: Sequence[Array | None]) -> Array | None:
-    """The output of the `attend` task; None if the formula has to run."""
-    given = [tensor for tensor in tensors if tensor is not None]
-    (only_causal, return_weights), (q, k, v, _) = task.options, given[:4]
-    visible, bias = tensors[4:]
-    if return_weights or _kernels.setting() == "off" or bias is not None:
-        return None
-    if not all(torch_kernels.owns_its_values(tensor) and tensor.is_cpu for tensor in given):
-        return None
-    if q.ndim > 4 or k.shape[:-2] != q.shape[:-2] or v.shape != k.shape:
-        return None
-    # It makes NaN of a score that overflows, and has no rules for other non-finite values.
-    size_q, size_k, size_v = (float(x.detach().abs().amax()) for x in (q, k, v))
-    limit = LARGEST[task.dtype]
-    if (
-        not (size_q * size_k * q.shape[-1] < limit and size_v * k.shape[-2] < limit)
-        or given[3].any()
-    ):
-        return None
+def run(backend: Backend, task: Task, arrays: Sequence[ArrayLike]) -> routes.Outcome:
+    if reason := _unfit(task, arrays):
+        return reason
+    dtype, diagonal, (mask, _, scale) = working(task.dtype), task.options[0], arrays[3:]
+    q, k, v = (backend.cast(x, dtype) for x in arrays[:3])
+    if isinstance(scale, torch.Tensor):
+        q, scale = q * backend.cast(scale, dtype), 1.0
+    causal = mask is None and diagonal == "upper_left"
+    visible = None if causal else visible_keys(backend, q, k, mask, None, diagonal)
+    if not _stays_finite(q, k, v, scale, dtype):
+        if visible is not None:
+            q, k, v = without_unseen(backend, q, k, v, visible)
+        if visible is None or not _stays_finite(q, k, v, scale, dtype):
+            return "an input is not finite, or a score may overflow"
 
     def four(x: Array) -> Array:
-        return x[(None,) * (4 - x.ndim)]
+        return x if x is None or x.ndim == 4 else x[(None,) * (4 - x.ndim)]
 
-    mask = None if only_causal or visible is None else four(visible)
     with torch.autocast("cpu", enabled=False):
         output = torch.nn.functional.scaled_dot_product_attention(
-            four(q), four(k), four(v), mask, is_causal=only_causal, scale=1.0
-        ).reshape(q.shape)
-    return _AnyOrder.apply(b, task, output, *tensors) if output.requires_grad else output
+            *map(four, (q, k, v, visible)), is_causal=causal, scale=scale
+        )
+    output = backend.narrow(output if q.ndim == 4 else output.reshape(q.shape), task.dtype)
+    return _attach(backend, task, output, *arrays) if output.requires_grad else output, "native", 0
+
+
+def _unfit(task: Task, arrays: Sequence[ArrayLike]) -> str:
+    q, k, v, _, bias, _ = arrays
+    if bias is not None or task.options[1]:
+        return "it takes no bias, and returns no weights"
+    if internals.is_traced():
+        return tensors.TRACED
+    given = tensors.tensors_in(arrays)
+    if any(type(tensor) not in tensors.PLAIN_TYPES for tensor in given):
+        return tensors.NOT_PLAIN
+    if not all(tensor.is_cpu for tensor in given):
+        return "checking that the inputs are finite would wait for the device"
+    if (
+        q.ndim > 4
+        or k.shape[:-2] != q.shape[:-2]
+        or v.shape != k.shape
+        or not q.numel() * k.numel()
+    ):
+        return "it does not take these shapes"
+    return ""
+
+
+def _stays_finite(q: Array, k: Array, v: Array, scale: float | None, dtype: str) -> bool:
+    """It makes NaN of a score that overflows, and has no rules for other non-finite values."""
+    try:
+        lengths = [torch.linalg.vector_norm(x.detach()).item() for x in (q, k, v)]
+        score = lengths[0] * lengths[1] * max(1, abs(scale or 1))
+        return bool(2 * score < LARGEST[dtype]) and math.isfinite(lengths[2])
+    except RuntimeError:  # a mode that holds no values
+        return False
 
 
 class _AnyOrder(torch.autograd.Function):  # type: ignore[misc]
     """The fused backward has no derivative, so a backward that needs one takes the formula."""
 
     @staticmethod
-    def forward(ctx: Any, b: Backend, task: Task, output: Array, *tensors: Array) -> Array:
-        ctx.backend, ctx.task = b, task
-        ctx.save_for_backward(*tensors)
+    def forward(ctx: Any, backend: Backend, task: Task, output: Array, *arrays: ArrayLike) -> Array:
+        ctx.backend, ctx.task = backend, task
+        tensors.save(ctx, arrays)
         return output.clone()
 
     @staticmethod
     def backward(ctx: Any, incoming: Array) -> tuple[Array | None, ...]:
-        tensors = ctx.saved_tensors
-        if not torch.is_grad_enabled() and torch_kernels.unobserved():
-            return None, None, incoming, *[None] * len(tensors)
-        wanted = [i for i, needed in enumerate(ctx.needs_input_grad[3:]) if needed]
-        with _kernels.suspended():
-            found = torch_kernels.formula_gradients(
-                ctx.backend, ctx.task, tensors, wanted, incoming
+        count = len(ctx.others)
+        if not torch.is_grad_enabled() and not internals.is_traced():
+            routes.note(ctx.task.op.name, "backward", "native", "", 0)
+            return None, None, incoming, *[None] * count
+        wanted = tensors.wanted_in(ctx.needs_input_grad[3:])
+        routes.note(ctx.task.op.name, "backward", "formula", tensors.AGAIN, 0)
+        with routes.suspended():
+            found = tensors.formula_gradients(
+                ctx.backend, ctx.task, tensors.saved(ctx), wanted, incoming
             )
-        return None, None, None, *torch_kernels.in_place_of(wanted, found, len(tensors))
+        return None, None, None, *tensors.in_place_of(wanted, found, count)
+
+
+_attach = internals.bare_apply(_AnyOrder)

@@ -1,170 +1,51 @@
-"""PyTorch. `torch.compile` traces everything here, so it keeps no state."""
+"""Torch's routes, in order. `torch.compile` traces this, so it keeps no state."""
 
-from __future__ import annotations
-
-import sys
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any
 
-import array_api_compat.torch
-import numpy as np
 import torch
 
-from nanproof import _kernels
-from nanproof._backends.torch import attention as torch_attention
-from nanproof._backends.torch import kernels as torch_kernels
+from nanproof._backends.torch import attention, internals, kernels, tensors
+from nanproof._backends.torch.operations import TorchOperations
 from nanproof._core.backend import Backend
-from nanproof._core.dtypes import FLOATS
-from nanproof._core.host import refuse
+from nanproof._core.op import Task
+from nanproof._core.routes import FastRoute, Outcome, choose, give_up, switched_off
 from nanproof._core.typing import Array, ArrayLike
 
-if TYPE_CHECKING:
-    from nanproof._core.op import Task
 
-_NAMES = {d: str(d).rpartition(".")[2] for d in vars(torch).values() if isinstance(d, torch.dtype)}
-_FLOATS = {dtype: name for dtype, name in _NAMES.items() if name in FLOATS}
-
-
-def _is_distributed(tensor: Array) -> bool:
-    module = sys.modules.get("torch.distributed.tensor")
-    return module is not None and isinstance(tensor, module.DTensor)
+def _native(backend: Backend, task: Task, arrays: Sequence[ArrayLike]) -> Outcome:
+    route = None if task.op.native is None else task.op.native(backend)
+    return "" if route is None else route(backend, task, arrays)
 
 
-def _beside(tensor: Array, like: Array) -> Array:
-    """A local tensor, replicated over the mesh of `like` if that has one."""
-    if not _is_distributed(like):
-        return tensor
-    return type(like).from_local(tensor, like.device_mesh, run_check=False)
+def _without_internals(*_: object) -> Outcome:
+    reason = f"this torch has no {internals.MISSING}"
+    return reason if torch.compiler.is_compiling() else give_up("torch has changed", reason)
 
 
-def _summed_over_ranks(tensor: Array) -> Array:
-    whole = sys.modules["torch.distributed.tensor"].Replicate()
-    return tensor.redistribute(
-        placements=[whole if p.is_partial() else p for p in tensor.placements]
-    )
+def _when_traced(*_: object) -> Outcome:
+    return tensors.TRACED
 
 
-class TorchBackend(Backend):
-    name = "torch"
-    xp = array_api_compat.torch
-    word_dtype = "int64"  # torch has no uint32 arithmetic
+def _formula(backend: Backend, task: Task, arrays: Sequence[ArrayLike]) -> Array:
+    if not (internals.MISSING or switched_off()) and kernels.steps_aside_for_a_mode(task, arrays):
+        with kernels.saving_as_a_kernel_does(arrays):
+            return backend.evaluate(task, arrays)
+    return backend.evaluate(task, arrays)
 
-    def dense(self, name: str, array: Array) -> Array:
-        if array.is_nested:
-            refuse(name, "a ragged (nested) tensor", "pad it, and pass a mask as `where`")
-        if array.layout != torch.strided:
-            refuse(name, "a sparse tensor")
-        return array
 
-    def plain_float(self, value: ArrayLike) -> str | None:
-        dense = value.layout is torch.strided and not value.is_nested
-        return _FLOATS.get(value.dtype) if dense and value.ndim else None
+class TorchBackend(TorchOperations):
+    routes = (_without_internals,) if internals.MISSING else (kernels.run, _native)
+    fused_attention = staticmethod(attention.run)
 
-    def from_host(self, name: str, value: ArrayLike, dtype: str | None, like: Array) -> Array:
-        if dtype not in (None, "mask") and type(value) in (float, int):
-            wanted = getattr(torch, dtype or "")
-            if torch.compiler.is_compiling():
-                # Arithmetic keeps a symbolic number symbolic, where a factory would fix its value.
-                return _beside(torch.ones((), dtype=wanted, device=like.device) * value, like)
-            if abs(value) < 2**31:
-                return _beside(torch.full((), value, dtype=wanted, device=like.device), like)
-        if not torch.compiler.is_dynamo_compiling():
-            return super().from_host(name, value, dtype, like)
-        wanted = None if dtype in (None, "mask") else getattr(torch, dtype or "")
-        return _beside(torch.as_tensor(value, dtype=wanted, device=like.device), like)
+    def run(self, task: Task, arrays: Sequence[ArrayLike]) -> Array:
+        if not torch.compiler.is_compiling():
+            return choose("forward", self.routes, _formula, self, task, tensors.savable(arrays))
+        route: FastRoute = _when_traced
+        if torch.compiler.is_dynamo_compiling():
+            from nanproof._backends.torch import compiled
 
-    def from_numpy(self, array: Any, like: Array) -> Array:
-        if array.dtype.name == "bfloat16":
-            array = array.astype("float32")
-        # The copy also frees torch from read-only memory and negative strides.
-        return _beside(torch.from_numpy(np.array(array, order="C")).to(like.device), like)
-
-    def run(self, task: Task, arrays: Sequence[Array | None]) -> Array:
-        result = None
-        if torch.compiler.is_compiling():
-            if torch.compiler.is_dynamo_compiling():
-                from nanproof._backends.torch import compiled as torch_compiled
-
-                result = torch_compiled.run(task, arrays)
-        elif task.name in _kernels.TASKS and torch_kernels.unobserved():
-            result = torch_kernels.run(self, task, arrays)
-        elif task.name == "attend" and torch_kernels.unobserved():
-            result = torch_attention.run(self, task, arrays)
-        return task.evaluate(self, *arrays) if result is None else result
-
-    def dtype_of(self, array: Array) -> str:
-        return _NAMES[array.dtype]
-
-    def cast(self, array: Array, dtype: str) -> Array:
-        return array.to(getattr(torch, dtype))
-
-    def default_float(self) -> str:
-        return _NAMES[torch.get_default_dtype()]
-
-    def move_axis(self, array: Array, source: int, destination: int) -> Array:
-        return array.movedim(source, destination)  # vmap has no rule for its alias, `moveaxis`
-
-    def contiguous(self, array: Array) -> Array:
-        return array.contiguous()
-
-    def arange(self, count: Any, like: Array) -> Array:
-        return _beside(torch.arange(count, device=like.device), like)
-
-    def constant(self, array: Array) -> Array:
-        return array.detach()
-
-    def expm1(self, array: Array) -> Array:
-        # Inductor computes expm1 as exp(x) - 1, and an eager trace may be compiled later.
-        half = torch.tanh(array * 0.5)
-        return 2 * half / (1 - half)
-
-    # array-api-compat's own versions of these two do not trace cleanly.
-
-    def sign(self, array: Array) -> Array:
-        return torch.sign(array)
-
-    def running_sum(self, array: Array) -> Array:
-        return torch.cumsum(array, array.ndim - 1)
-
-    def matmul(self, a: Array, b: Array) -> Array:
-        # Torch 2.11 cannot trace the question.
-        asks = a.is_meta or not torch.compiler.is_compiling()
-        if asks and not torch.amp.is_autocast_available(a.device.type):
-            return a @ b
-        with torch.autocast(a.device.type, enabled=False):
-            return a @ b
-
-    def sum(self, array: Array) -> Array:
-        total = super().sum(array)
-        if not _is_distributed(total):
-            return total
-        # Left partial, the gradient would be expanded to whole rows on every rank, then reduced.
-        if total.requires_grad and not torch.compiler.is_compiling():
-            total.register_hook(_summed_over_ranks)
-        return _summed_over_ranks(total)
-
-    def pick(self, array: Array, index: Array) -> Array:
-        if _is_distributed(array) or array.shape[-1] == 0:
-            return super().pick(array, index)
-        return torch.gather(array, -1, index)
-
-    def truth(self, flag: Array) -> bool | None:
-        if torch.compiler.is_compiling() or torch.jit.is_tracing():
-            return None
-        if flag.is_cuda and torch.cuda.is_current_stream_capturing():
-            return None
-        try:
-            return bool(flag.full_tensor() if _is_distributed(flag) else flag)
-        except RuntimeError:  # under vmap, or a meta or fake tensor
-            return None
-
-    def assert_in_graph(self, result: Array, flag: Array, message: str) -> Array:
-        if torch.compiler.is_compiling() or not torch._C._are_functorch_transforms_active():
-            torch._assert_async(flag, message)
-        return result
-
-    def fresh_key(self, like: Array) -> Array:
-        return _beside(torch.randint(2**32, (2,), device=like.device), like)
+            route = _without_internals if internals.MISSING else compiled.run
+        return choose("forward", (route,), Backend.evaluate, self, task, arrays)
 
 
 TORCH = TorchBackend()

@@ -1,75 +1,97 @@
 """The CPU kernels as custom operators, for `torch.compile` to call.
 
 Export gets the formula, so that an exported program needs only torch. So do `torch.func` and
-forward mode, which a custom operator would give wrong derivatives with no error.
+forward mode, which a custom operator would give wrong derivatives with no error. On other devices
+the compiler fuses the formula itself.
 """
 
-import importlib
+import ast
+import functools
+import pkgutil
 from collections.abc import Sequence
 from typing import Any
 
 import torch
-from torch.autograd import forward_ad
 
-from nanproof import _kernels
-from nanproof._backends.torch import kernels as torch_kernels
-from nanproof._backends.torch.backend import TORCH
+from nanproof._backends.torch import internals, tensors
+from nanproof._backends.torch.launch import backward_kernel, describe, forward_kernel
+from nanproof._backends.torch.operations import TorchOperations
+from nanproof._core import routes
+from nanproof._core.backend import Backend, is_python_number
 from nanproof._core.op import Task
-from nanproof._core.typing import Array
+from nanproof._core.typing import Array, ArrayLike
 
-_SLOTS = 6  # autograd does not follow a list of optional tensors
-_ARGUMENTS = "str formula, str dtype, int axis, bool squeeze, int count, " + ", ".join(
-    f"Tensor? array{i}" for i in range(_SLOTS)
-)
-# With more batch axes than this, a kernel may find no plan for some strides.
-_HIGHEST_RANK = 5
+_SLOTS = 8  # autograd does not follow a list of optional tensors
+_ARGUMENTS = "str task, int count, " + ", ".join(f"Tensor? array{i}" for i in range(_SLOTS))
+_OPERATIONS = TorchOperations()
+
+# The compiler calls these as it traces, and neither looks inside nor guards on what they read.
+torch.compiler.assume_constant_result(routes.switched_off)
+torch.compiler.assume_constant_result(routes.note)
 
 
 @torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
-def _kernels_may_run() -> bool:
+def _why_not() -> str:
     # Traced by torch 2.11, `is_exporting` is always true.
-    if torch.compiler.is_exporting() or _kernels.state.suspended:
-        return False
-    return _kernels.cpu_kernels() is not None
+    if torch.compiler.is_exporting():
+        return "an exported program holds only torch's operations"
+    return "" if routes.setting() == "on" else "the compiler fuses the formula"
 
 
-def run(task: Task, tensors: Sequence[Array | None]) -> Array | None:
-    """A task's value as one operator; None if the formula should be traced."""
-    lead: Array = tensors[0]
-    if task.axis is None or task.name not in _kernels.PROGRAMS:
-        return None
-    if torch._C._are_functorch_transforms_active() or forward_ad._current_level >= 0:
-        return None
-    for i, tensor in enumerate(tensors):
-        if tensor is None:
-            continue
-        if type(tensor) not in torch_kernels.PLAIN_TYPES or tensor.device.type != "cpu":
-            return None
-        if tensor.dtype == torch.float16 or (
-            tensor.requires_grad and i >= _kernels.PROGRAMS[task.name]
-        ):
-            return None
-    if not 0 < lead.ndim <= _HIGHEST_RANK or not _kernels_may_run():
-        return None
-    formula = f"{task.formula.__module__}:{task.formula.__name__}"
-    padded = [*tensors, *[None] * (_SLOTS - len(tensors))]
-    return _value(formula, task.dtype, task.axis, task.squeeze, len(tensors), *padded)
+@torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
+def _as_text(*fields: Any) -> str:
+    return repr(fields)
 
 
-def _unpack(
-    formula: str, dtype: str, axis: int, squeeze: bool, count: int, *slots: Array
-) -> tuple[Task, Sequence[Array]]:
-    module, _, name = formula.partition(":")
-    return Task(getattr(importlib.import_module(module), name), dtype, axis, squeeze), slots[:count]
+def run(backend: Backend, task: Task, arrays: Sequence[ArrayLike]) -> routes.Outcome:
+    """A task as one operator, which chooses its route when it runs."""
+    if not task.op.has_kernel:
+        return ""
+    if internals.is_transformed():
+        return tensors.TRACED
+    for tensor in tensors.tensors_in(arrays):
+        if type(tensor) not in tensors.PLAIN_TYPES:
+            return tensors.NOT_PLAIN
+        if tensor.device.type != "cpu":
+            return "the compiler fuses the formula"
+    if reason := _why_not():
+        return reason
+    slots = [backend.number(a, task, arrays[0]) if is_python_number(a) else a for a in arrays]
+    text = _as_text(task.op.path, *task[1:])
+    return _value(text, len(slots), *slots, *[None] * (_SLOTS - len(slots))), "", 0
+
+
+@functools.cache
+def _task(text: str) -> Task:
+    path, *fields = ast.literal_eval(text)
+    return Task(pkgutil.resolve_name(path), *fields)
+
+
+def _launch(_: Backend, task: Task, arrays: Sequence[Array], *gradient: Any) -> routes.Outcome:
+    """The value; or, given `wanted` and the incoming gradient, those gradients."""
+    arrays = [*arrays, *gradient[1:]]
+    key = describe(arrays)
+    if key is None:
+        return tensors.NOT_PLAIN
+    kernel = (
+        backward_kernel(task, key, gradient[0], None)
+        if gradient
+        else forward_kernel(task, key, False)
+    )
+    if isinstance(kernel, str):
+        return kernel
+    outputs = kernel(arrays)
+    return outputs[: len(gradient[0])] if gradient else outputs[0], kernel.name, kernel.launches
 
 
 @torch.library.custom_op("nanproof::value", mutates_args=(), schema=f"({_ARGUMENTS}) -> Tensor")  # type: ignore[untyped-decorator]
-def _value(*arguments: Any) -> Array:
-    task, tensors = _unpack(*arguments)
-    results = torch_kernels.launch(task, tensors)
-    if results is None:
-        return task.evaluate(TORCH, *tensors).clone(memory_format=torch.contiguous_format)
-    return results[0]
+def _value(text: str, count: int, *slots: Array) -> Array:
+    def evaluate(backend: Backend, task: Task, arrays: Sequence[Array]) -> Array:
+        return backend.evaluate(task, arrays).clone()
+
+    return routes.choose(
+        "forward", (_launch,), evaluate, _OPERATIONS, _task(text), slots[:count]
+    ).contiguous()
 
 
 @torch.library.custom_op(  # type: ignore[untyped-decorator]
@@ -77,48 +99,57 @@ def _value(*arguments: Any) -> Array:
     mutates_args=(),
     schema=f"(Tensor incoming, int[] wanted, {_ARGUMENTS}) -> Tensor[]",
 )
-def _gradients(incoming: Array, wanted: Sequence[int], *arguments: Any) -> list[Array]:
-    task, tensors = _unpack(*arguments)
-    if tensors[0].numel() == 0:
-        return _gradient_types(incoming, wanted, *arguments)
-    # Autograd may stand for zeros by a tensor that has no memory.
-    incoming = incoming if torch_kernels.owns_its_values(incoming) else incoming.clone()
-    results = torch_kernels.launch(task, [*tensors, incoming], tuple(wanted))
-    if results is None:
-        raise RuntimeError(f"No kernel fits the gradient of {task.name}; set NANPROOF_KERNELS=off.")
-    return results
+def _gradients(
+    incoming: Array, wanted: Sequence[int], text: str, count: int, *slots: Array
+) -> list[Array]:
+    arguments = _task(text), slots[:count], tuple(wanted), incoming
+    found = routes.choose("backward", (_launch,), _inside_an_operator, _OPERATIONS, *arguments)
+    operands = [slots[i] for i in wanted]
+    return [
+        gradient.sum_to_size(x.shape).to(x.dtype).contiguous()
+        for gradient, x in zip(found, operands, strict=True)
+    ]
 
 
-def _value_type(*arguments: Any) -> Array:
-    task, (lead, *_) = _unpack(*arguments)
-    shape = list(lead.shape)
-    if task.name not in _kernels.ENTRY_VALUED:
-        assert task.axis is not None
-        shape[task.axis] = 1
-        if task.squeeze:
-            del shape[task.axis]
-    return lead.new_empty(shape, dtype=getattr(torch, task.dtype))
+def _inside_an_operator(
+    backend: Backend, task: Task, arrays: Sequence[Array], wanted: Sequence[int], incoming: Array
+) -> list[Array]:
+    """Autograd is off inside an operator, but `torch.func` still works."""
+
+    def value(*moving: Array) -> Array:
+        replaced = dict(zip(wanted, moving, strict=True))
+        return backend.evaluate(task, [replaced.get(i, array) for i, array in enumerate(arrays)])
+
+    pull_back = torch.func.vjp(value, *(arrays[i] for i in wanted))[1]
+    return [gradient.clone() for gradient in pull_back(incoming)]
 
 
-def _gradient_types(incoming: Array, wanted: Sequence[int], *arguments: Any) -> list[Array]:
-    tensors = _unpack(*arguments)[1]
-    return [tensors[i].new_empty(tensors[i].shape) for i in wanted]
+def _value_type(text: str, count: int, *slots: Array) -> Array:
+    task = _task(text)
+    shape = torch.broadcast_shapes(*(slot.shape for slot in slots if slot is not None))
+    dtype = getattr(torch, task.index_dtype or task.dtype)
+    return slots[0].new_empty(task.result_shape(shape), dtype=dtype)
+
+
+def _gradient_types(
+    incoming: Array, wanted: Sequence[int], text: str, count: int, *slots: Array
+) -> list[Array]:
+    return [slots[i].new_empty(slots[i].shape) for i in wanted]
 
 
 def _save(ctx: Any, inputs: Sequence[Any], output: Array) -> None:
-    ctx.settings = inputs[:-_SLOTS]
-    ctx.save_for_backward(*inputs[-_SLOTS:])
+    ctx.text, ctx.count, *slots = inputs
+    ctx.save_for_backward(*slots)
 
 
 def _backward(ctx: Any, incoming: Array) -> tuple[Array | None, ...]:
-    arguments = (*ctx.settings, *ctx.saved_tensors)
-    wanted = [i for i, needed in enumerate(ctx.needs_input_grad[len(ctx.settings) :]) if needed]
+    slots, wanted = ctx.saved_tensors, tensors.wanted_in(ctx.needs_input_grad[2:])
     if torch.is_grad_enabled():
-        task, tensors = _unpack(*arguments)
-        found = torch_kernels.formula_gradients(TORCH, task, tensors, wanted, incoming)
+        task = _task(ctx.text)
+        found = tensors.formula_gradients(_OPERATIONS, task, slots[: ctx.count], wanted, incoming)
     else:
-        found = _gradients(incoming, wanted, *arguments)
-    return *[None] * len(ctx.settings), *torch_kernels.in_place_of(wanted, found, _SLOTS)
+        found = _gradients(incoming, list(wanted), ctx.text, ctx.count, *slots)
+    return None, None, *tensors.in_place_of(wanted, found, _SLOTS)
 
 
 _value.register_fake(_value_type)

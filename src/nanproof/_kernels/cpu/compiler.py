@@ -1,11 +1,10 @@
-"""Compile kernels with Numba, and keep them in its cache on disk."""
+"""Compile kernels with Numba."""
 
 import functools
 import hashlib
 import os
 import threading
 from collections.abc import Callable
-from pathlib import Path
 from typing import Any
 
 import numba
@@ -13,12 +12,14 @@ from numba import types
 from numba.extending import intrinsic
 
 from nanproof._core.graph import Program
-from nanproof._kernels import PLANS_KEPT
+from nanproof._kernels.cpu.cache import with_cache
 from nanproof._kernels.cpu.emitter import Emitter, Variant
+from nanproof._kernels.plan import PLANS_KEPT
 
 _lock = threading.RLock()
 _recipes: dict[str, tuple[Program, Variant]] = {}
-_kernels: dict[str, Any] = {}
+# Jobs hold bare addresses, so no function is ever let go.
+_functions: dict[tuple[str, str], Any] = {}
 
 # A child must not inherit the lock, or Numba's own, from a thread that it does not have.
 if hasattr(os, "register_at_fork"):
@@ -27,25 +28,20 @@ if hasattr(os, "register_at_fork"):
     )
 
 
-@functools.cache
-def source_digest() -> bytes:
-    """Numba notices a change only in the file that defines a function, and this covers the rest."""
-    kernels = Path(__file__).parent.parent
-    files = sorted(
-        [*kernels.glob("*.py"), *kernels.glob("cpu/*.py"), *kernels.parent.glob("_*.py")]
-    )
-    return hashlib.sha256(b"".join(file.read_bytes() for file in files)).digest()
-
-
-def with_cache(compiler: Callable[..., Any], function: Callable[..., Any], key: str) -> Any:
-    """Compile under a name of its own: processes that add to one cache index can corrupt it."""
-    digest = hashlib.sha256(source_digest() + key.encode()).hexdigest()[:24]
-    function.__name__ = function.__qualname__ = f"{function.__name__}_{digest}"
+def c_function(function: Callable[..., int], arguments: int, key: str = "") -> Any:
+    """A C function from so many int64 to one. `key` stands for whatever it closes over."""
+    signature, name = types.int64(*[types.int64] * arguments), (function.__code__.co_name, key)
     with _lock:
-        try:
-            return compiler(cache=True)(function)
-        except (RuntimeError, OSError):  # no folder can be written to
-            return compiler(cache=False)(function)
+        if name not in _functions:
+            compiler = functools.partial(numba.cfunc, signature, error_model="numpy")
+            _functions[name] = with_cache(compiler, function, repr(name))
+        return _functions[name]
+
+
+def name_at(address: int) -> str | None:
+    """The name of the function at an address, which is the same in every process."""
+    with _lock:
+        return next((f.__name__ for f in _functions.values() if f.address == address), None)
 
 
 @intrinsic(prefer_literal=True)  # type: ignore[untyped-decorator]
@@ -59,16 +55,12 @@ def _run_recipe(typing_context: Any, key: Any, job: Any) -> Any:
 
 @functools.lru_cache(maxsize=PLANS_KEPT)
 def compiled(program: Program, variant: Variant) -> Any:
-    """The C function `void kernel(int64 job_address)` for a program."""
+    """The C function `kernel(job_address)` for a program."""
     key = hashlib.sha256(f"{program.describe()}\n{variant}".encode()).hexdigest()
 
-    def kernel(job: int) -> None:
+    def kernel(job: int) -> int:
         _run_recipe(key, job)
+        return 0
 
-    with _lock:
-        if key not in _kernels:
-            _recipes[key] = program, variant
-            _kernels[key] = with_cache(
-                functools.partial(numba.cfunc, types.void(types.int64)), kernel, key
-            )
-        return _kernels[key]
+    _recipes[key] = program, variant
+    return c_function(kernel, 1, key)

@@ -13,17 +13,15 @@ from llvmlite import ir
 from numba.core import cgutils
 
 from nanproof._core.graph import Node, Program, row_values_in, walk
-from nanproof._kernels.cpu import job
+from nanproof._kernels.cpu import LANES, job
 from nanproof._kernels.cpu.memory import Memory, Spacing
 from nanproof._kernels.cpu.stage import Stage
 from nanproof._kernels.cpu.totals import Total
-from nanproof._kernels.cpu.vectors import I1, I32, I64, IR, LANES, Vectors, filled, lane_numbers
+from nanproof._kernels.cpu.vectors import I1, I32, I64, IR, Vectors, filled, lane_numbers
 
 # Plain additions before a sum's rounding error is set aside, in each lane.
 _BLOCK = 16
-
-_ARITHMETIC = {"add", "sub", "mul", "div"}
-_COMPARISONS = {"lt": "<", "le": "<=", "eq": "=="}
+_EXPONENTIALS = ("exp", "exp_of_gap")
 
 
 class Variant(NamedTuple):
@@ -62,21 +60,27 @@ class Emitter:
         self._vectors = Vectors(builder, variant.working)
         self._memory = Memory(self._vectors)
         self._job = builder.inttoptr(job_address, I64.as_pointer())
+        # Read once, since LLVM cannot know that no store changes them.
+        size = job.operand_field(len(variant.dtypes), 0)
+        self._fields = [builder.load(builder.gep(self._job, [I64(i)])) for i in range(1, size)]
+        self._fields.insert(job.NEXT_CLAIM, None)
         self._inputs = {node: i for i, node in enumerate(program.inputs)}
         self._operands = range(len(variant.dtypes))
-        possible, certain = map(I64, variant.length_bits)
-        self._length = builder.or_(builder.and_(self._field(job.LENGTH), possible), certain)
-        self._entry_strides = [self._operand_field(i, job.ENTRY_STRIDE) for i in self._operands]
+        self._rounds = program.rounds()
         self._row_strides = [self._operand_field(i, job.ROW_STRIDE) for i in self._operands]
         # Set anew for each tile.
+        self._start: IR = None  # of the stretch, in its row
+        self._length: IR = None  # of the stretch
+        self._row_starts: list[IR] = []
         self._bases: list[IR] = []
+        self._entry_strides: list[IR] = []
         self._row_values: dict[Node, IR] = {}
         self._parked: dict[Node, int] = {}
         self._rows: IR = None
         self._tile_lanes: IR = None
 
     def _field(self, index: int) -> IR:
-        return self._builder.load(self._builder.gep(self._job, [I64(index)]))
+        return self._fields[index]
 
     def _operand_field(self, operand: int, offset: int) -> IR:
         return self._field(job.operand_field(operand, offset))
@@ -103,7 +107,7 @@ class Emitter:
         first = b.mul(b.add(b.mul(region, rounds), turn), chunk)
         with cgutils.for_range(b, self._min(b.add(first, chunk), tiles), start=first) as loop:
             self._locate(loop.index)
-            stage.fill(self._bases, self._entry_strides)
+            stage.fill(self._bases, self._entry_strides, self._length)
             self._tile()
         b.branch(claim)
         b.position_at_end(done)
@@ -116,19 +120,20 @@ class Emitter:
             for node, i in self._inputs.items()
             if variant.across and node.varies and variant.spacings[i] == "adjacent"
         }
-        return Stage(self._builder, staged if self._program.rounds() else {}, self._length)
+        return Stage(self._builder, staged if self._rounds else {}, self._field(job.STRETCH))
 
     def _locate(self, tile: IR) -> None:
         b = self._builder
         per_line, line_rows = self._field(job.LINE_TILES), self._field(job.LINE_ROWS)
-        height = self._field(job.TILE_ROWS)
+        height, stretches = self._field(job.TILE_ROWS), self._field(job.STRETCHES)
+        stretch, tile = b.urem(tile, stretches), b.udiv(tile, stretches)
         first, rest = b.mul(b.urem(tile, per_line), height), b.udiv(tile, per_line)
         if self._variant.across:
             # A line's last tile overlaps the one before it, so that no load needs a mask.
             first = self._min(first, b.sub(line_rows, height))
         self._rows = self._min(height, b.sub(line_rows, first))
         self._tile_lanes = self._lanes_below(self._rows)
-        self._bases = [
+        starts = [
             b.add(self._operand_field(i, job.ADDRESS), b.mul(first, self._row_strides[i]))
             for i in self._operands
         ]
@@ -137,7 +142,23 @@ class Emitter:
             index, rest = b.urem(rest, size), b.udiv(rest, size)
             for i in self._operands:
                 stride = self._operand_field(i, job.OUTER_STRIDES + axis)
-                self._bases[i] = b.add(self._bases[i], b.mul(index, stride))
+                starts[i] = b.add(starts[i], b.mul(index, stride))
+        self._row_starts = starts
+        self._enter_stretch(stretch)
+
+    def _enter_stretch(self, number: IR) -> None:
+        b, nodes = self._builder, (*self._program.inputs, *self._program.outputs)
+        self._start = b.mul(number, self._field(job.STRETCH))
+        length = self._min(self._field(job.STRETCH), b.sub(self._field(job.LENGTH), self._start))
+        possible, certain = map(I64, self._variant.length_bits)
+        self._length = b.or_(b.and_(length, possible), certain)
+        self._entry_strides = [self._operand_field(i, job.ENTRY_STRIDE) for i in self._operands]
+        self._bases = [
+            b.add(start, b.mul(self._start if node.varies else number, stride))
+            for node, start, stride in zip(
+                nodes, self._row_starts, self._entry_strides, strict=True
+            )
+        ]
 
     def _lanes_below(self, count: IR) -> IR:
         b = self._builder
@@ -148,9 +169,9 @@ class Emitter:
 
     def _tile(self) -> None:
         self._row_values, self._parked = {}, {}
-        rounds = self._program.rounds()
-        for reductions in rounds:
-            self._reduce(reductions, prefetch=reductions is rounds[-1] and not self._variant.across)
+        for reductions in self._rounds:
+            last = reductions is self._rounds[-1]
+            self._reduce(reductions, prefetch=last and not self._variant.across)
         entries = []
         for i, node in enumerate(self._program.outputs, len(self._inputs)):
             if node.varies:
@@ -166,9 +187,10 @@ class Emitter:
         if variant.across:  # tiles overlap, so another thread may be writing there
             return {}
         known = {*inputs, *self._parked}
-        later = set(walk(outputs, {*known, *row_values_in(outputs)}))
-        now = walk(terms, {*known, *row_values_in(terms)})
-        nodes = [n for n in now if n.op == "exp" and n.varies and n in later and n not in known]
+        entries = [node for node in outputs if node.varies]
+        later = set(walk(entries, {*known, *row_values_in(entries, known)})) - known
+        now = walk(terms, {*known, *row_values_in(terms, known)})
+        nodes = [n for n in now if n.op in _EXPONENTIALS and n.varies and n in later]
         free = [
             i
             for i, node in enumerate(outputs, len(inputs))
@@ -179,24 +201,30 @@ class Emitter:
 
     # Values
 
-    def _row_value(self, node: Node) -> IR:
-        if node in self._row_values:
-            return self._row_values[node]
-        b = self._builder
-        if node in self._inputs:
-            value = self._memory.load(*self._row_place(self._inputs[node]), self._tile_lanes)
-        elif node.op == "take":
-            i = self._inputs[node.data]
-            dtype, _, base, offsets = self._row_place(i)
-            index = b.sext(self._row_value(node.args[0]), offsets.type)
-            offsets = b.add(offsets, b.mul(index, self._vectors.splat(self._entry_strides[i])))
-            # Lanes past the tile read its first entry, since a masked gather may branch on each.
-            offsets = b.select(self._tile_lanes, offsets, filled(I64, 0))
-            value = self._memory.load(dtype, "apart", base, offsets, None)
-        else:
-            value = self._operation(node, [self._row_value(arg) for arg in node.args])
-        self._row_values[node] = value
-        return value
+    def _row_value(self, root: Node) -> IR:
+        values, v = self._row_values, self._vectors
+        for node in walk([root], {*values, *self._inputs}):
+            if node in values:
+                continue
+            if node in self._inputs:
+                loaded = self._memory.load(*self._row_place(self._inputs[node]), self._tile_lanes)
+                values[node] = v.resized(loaded, node.kind)
+            elif node.op == "take":
+                values[node] = self._take(self._inputs[node.data], values[node.args[0]])
+            elif node.op == "length":
+                values[node] = v.splat(self._field(job.LENGTH))
+            else:
+                values[node] = v.operation(node, [values[arg] for arg in node.args])
+        return values[root]
+
+    def _take(self, operand: int, index: IR) -> IR:
+        b, offsets = self._builder, self._row_place(operand)[3]
+        stride = self._vectors.splat(self._operand_field(operand, job.ENTRY_STRIDE))
+        offsets = b.add(offsets, b.mul(b.sext(index, offsets.type), stride))
+        # Lanes past the tile read its first entry, since a masked gather may branch on each.
+        offsets = b.select(self._tile_lanes, offsets, filled(I64, 0))
+        dtype = self._variant.dtypes[operand]
+        return self._memory.load(dtype, "apart", self._row_starts[operand], offsets, None)
 
     def _row_place(self, i: int) -> tuple[str, Spacing, IR, IR]:
         offsets = self._offsets(self._row_strides[i])
@@ -215,44 +243,20 @@ class Emitter:
         )
 
     def _entry_values(self, nodes: Sequence[Node], step: _Step) -> list[IR]:
-        b, values, stored = self._builder, dict[Node, IR](), self._inputs | self._parked
-
-        def value_of(node: Node) -> IR:
+        b, v, stored = self._builder, self._vectors, self._inputs | self._parked
+        values: dict[Node, IR] = {}
+        for node in walk(nodes, {*stored, *self._row_values}):
             if not node.varies:
-                return step.row_value(node)
-            if node not in values:
-                if node in stored:
-                    values[node] = self._memory.load(*self._place(stored[node], step), step.lanes)
-                elif node.op == "position":
-                    first = self._vectors.splat(b.trunc(step.entry, I32))
-                    values[node] = (
-                        first if self._variant.across else b.add(first, lane_numbers(I32))
-                    )
-                else:
-                    values[node] = self._operation(node, [value_of(arg) for arg in node.args])
-            return values[node]
-
-        return [value_of(node) for node in nodes]
-
-    def _operation(self, node: Node, args: Sequence[IR]) -> IR:
-        b, v, op = self._builder, self._vectors, node.op
-        if op == "constant":
-            return v.number(node.data) if node.kind == "float" else filled(I32, node.data)
-        if op in _ARITHMETIC:
-            return getattr(b, f"f{op}" if node.kind == "float" else op)(*args)
-        if op in _COMPARISONS:
-            compare = b.fcmp_ordered if node.args[0].kind == "float" else b.icmp_signed
-            return compare(_COMPARISONS[op], *args)
-        others = {
-            "and": b.and_,
-            "or": b.or_,
-            "where": b.select,
-            "abs": v.abs,
-            "exp": v.exp,
-            "log": v.log,
-            "log1p": v.log1p,
-        }
-        return b.xor(args[0], filled(I1, 1)) if op == "not" else others[op](*args)
+                values[node] = step.row_value(node)
+            elif node in stored:
+                loaded = self._memory.load(*self._place(stored[node], step), step.lanes)
+                values[node] = v.resized(loaded, node.kind)
+            elif node.op == "position":
+                first = v.splat(b.trunc(b.add(self._start, step.entry), I32))
+                values[node] = first if self._variant.across else b.add(first, lane_numbers(I32))
+            else:
+                values[node] = v.operation(node, [values[arg] for arg in node.args])
+        return [values[node] for node in nodes]
 
     # Passes
 
@@ -265,7 +269,8 @@ class Emitter:
         """
         b, v = self._builder, self._vectors
         # Row values are computed before the loops, where every later pass can use them.
-        values = {node: self._row_value(node) for node in row_values_in(nodes)}
+        needed = row_values_in(nodes, {*self._inputs, *self._parked})
+        values = {node: self._row_value(node) for node in needed}
         whole = b.and_(self._length, I64(-LANES))
         remainder = b.sub(self._length, whole)
         if self._variant.across:
@@ -363,5 +368,8 @@ class Emitter:
             if node.varies and self._variant.spacings[i] == "adjacent":
                 address, is_output = self._place(i, step)[2], i >= len(self._inputs)
                 if not is_output:
-                    address = b.add(address, b.mul(self._rows, self._row_strides[i]))
+                    ahead = b.mul(self._rows, self._row_strides[i])
+                    is_cut = b.icmp_signed(">", self._field(job.STRETCHES), I64(1))
+                    ahead = b.select(is_cut, b.mul(self._length, self._entry_strides[i]), ahead)
+                    address = b.add(address, ahead)
                 self._memory.prefetch(address, is_output)

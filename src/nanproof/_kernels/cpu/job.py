@@ -6,12 +6,19 @@ Rows are indexed by a *line* axis, which tiles run along, and up to `OUTER_AXES`
 OUTER_AXES = 4
 
 NEXT_CLAIM = 0  # advanced by each thread as it claims work
-TILES, CHUNK, REGIONS, LENGTH, LINE_ROWS, LINE_TILES, TILE_ROWS, OUTER_SIZES = range(1, 9)
+# For the driver: the job's own size, the kernel's address, and the threads that are worth waking
+# in a pool, or else starting.
+SIZE, KERNEL, OPERANDS, THREADS_TO_WAKE, THREADS_TO_START = range(1, 6)
+TILES, CHUNK, REGIONS, LENGTH, STRETCH, STRETCHES = range(6, 12)
+LINE_ROWS, LINE_TILES, TILE_ROWS, OUTER_SIZES = range(12, 16)
 HEADER = OUTER_SIZES + OUTER_AXES
 
-# Then, for each operand, in bytes:
-ADDRESS, ENTRY_STRIDE, ROW_STRIDE, OUTER_STRIDES = range(4)
+# Then, for each operand, in bytes. The driver adds the address of its buffer to `ADDRESS`.
+BUFFER, ADDRESS, ENTRY_STRIDE, ROW_STRIDE, OUTER_STRIDES = range(5)
 OPERAND = OUTER_STRIDES + OUTER_AXES
+
+# The buffer of a number that is passed by value: the list of the buffers' addresses itself.
+ARGUMENTS = -1
 
 
 def operand_field(operand: int, offset: int) -> int:

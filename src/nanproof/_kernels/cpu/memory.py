@@ -4,15 +4,14 @@ from typing import Literal, TypeAlias
 
 from llvmlite import ir
 
+from nanproof._core.dtypes import INTEGERS, ITEM_SIZES
 from nanproof._kernels.cpu.vectors import I1, I8, I16, I32, I64, IR, Vectors, filled, vector_of
 
 # How the lanes of a vector lie in memory: side by side, all at one place, or apart.
 Spacing: TypeAlias = Literal["adjacent", "same", "apart"]
 
 STORED = {
-    "bool": I8,
-    "int32": I32,
-    "int64": I64,
+    **{name: ir.IntType(8 * ITEM_SIZES[name]) for name in ("bool", *INTEGERS)},
     "bfloat16": I16,
     "float16": ir.HalfType(),
     "float32": ir.FloatType(),
@@ -77,8 +76,8 @@ class Memory:
         b = self._builder
         if dtype == "bool":
             return b.icmp_unsigned("!=", raw, filled(I8, 0))
-        if dtype.startswith("int"):
-            return b.trunc(raw, vector_of(I32))
+        if dtype in INTEGERS:
+            return (b.zext if dtype.startswith("u") else b.sext)(raw, vector_of(I64))
         if dtype == "bfloat16":
             bits = b.shl(b.zext(raw, vector_of(I32)), filled(I32, 16))
             raw = b.bitcast(bits, vector_of(ir.FloatType()))
@@ -87,10 +86,15 @@ class Memory:
 
     def _narrow(self, dtype: str, value: IR) -> IR:
         b = self._builder
+        if dtype == "bool" or dtype in INTEGERS:
+            return (b.zext if dtype == "bool" else b.sext)(value, vector_of(STORED[dtype]))
+        if dtype == "float64":
+            return b.fpext(value, vector_of(STORED[dtype]))
+        # LLVM narrows a double to a half by a library call that Numba does not link.
+        value = b.fptrunc(value, vector_of(ir.FloatType()))
         if dtype != "bfloat16":
-            convert = b.fpext if dtype == "float64" else b.fptrunc
-            return convert(value, vector_of(STORED[dtype]))
-        bits = b.bitcast(b.fptrunc(value, vector_of(ir.FloatType())), vector_of(I32))
+            return b.fptrunc(value, vector_of(STORED[dtype]))
+        bits = b.bitcast(value, vector_of(I32))
         odd = b.and_(b.lshr(bits, filled(I32, 16)), filled(I32, 1))
         nearest_even = b.lshr(b.add(b.add(bits, filled(I32, 0x7FFF)), odd), filled(I32, 16))
         bits = b.select(b.fcmp_unordered("uno", value, value), filled(I32, 0x7FC0), nearest_even)

@@ -1,333 +1,227 @@
-"""Filters and draws, a row at a time, from weights that a vector kernel has made."""
+"""The kernel of the samplers and filters. `_kernels/sampling.py` gives the outline."""
 
 import functools
 import math
-from collections.abc import Callable
-from typing import Any, TypeVar
+from collections.abc import Sequence
+from typing import Any, NamedTuple
 
-import numba
 import numpy as np
-from numba import types
-from numba.extending import intrinsic
 
 from nanproof._core.draws import EXHAUSTED, FAN_OUT, HAS_NAN, NO_CLASS, WORD_PAIRS
-from nanproof._core.dtypes import SMALLEST_NORMAL
-from nanproof._core.threefry import threefry
-from nanproof._core.typing import Array
-from nanproof._kernels.cpu.compiler import with_cache
-from nanproof._kernels.cpu.vectors import I32, IR
+from nanproof._core.dtypes import ITEM_SIZES, SMALLEST_NORMAL
+from nanproof._kernels import sampling
+from nanproof._kernels.cpu import LANES, draws, job, ranking
+from nanproof._kernels.cpu.compiler import c_function
+from nanproof._kernels.cpu.launch import write_job
+from nanproof._kernels.cpu.pointers import (
+    Pointer,
+    call,
+    fetch_and_add,
+    native,
+    on_stack,
+    pointer,
+    words,
+)
+from nanproof._kernels.request import Layout
+from nanproof._kernels.sampling import ENTRIES, OPTION_BYTES, Sampling
 
-_Function = TypeVar("_Function", bound=Callable[..., Any])
-_BUCKETS = 1024
-# Logits this far below the largest share the last bucket, so that a huge one wastes none.
-_BUCKETED_SPAN = 64.0
-# Logits that are passed over at once if none can reach the top k.
-_SCANNED = 32
-
-
-def _jit(function: _Function, **options: Any) -> _Function:
-    compiled: _Function = numba.njit(error_model="numpy", **options)(function)
-    return compiled
-
-
-class _Word:
-    """A 32-bit LLVM value with the operators that `threefry` uses."""
-
-    def __init__(self, builder: IR, value: IR) -> None:
-        self._builder, self.value = builder, value
-
-    def _apply(self, operation: Callable[[IR, IR], IR], other: "_Word | int") -> "_Word":
-        operand = other.value if isinstance(other, _Word) else I32(other)
-        return _Word(self._builder, operation(self.value, operand))
-
-    def __add__(self, other: "_Word | int") -> "_Word":
-        return self._apply(self._builder.add, other)
-
-    def __xor__(self, other: "_Word | int") -> "_Word":
-        return self._apply(self._builder.xor, other)
-
-    def rotate(self, distance: int) -> "_Word":
-        b = self._builder
-        return self._apply(b.shl, distance) ^ self._apply(b.lshr, 32 - distance)
+# The job is that of the reading kernel, with the result as one more operand. These fields follow,
+# and then the job of the weighing kernel.
+_READ, _COUNT, _THREAD_BYTES, _ARRAY_BYTES, _NEXT_THREAD, _WEIGH = range(6)
+# The reading kernel's outputs, and the result.
+_LAST_OPERANDS = ENTRIES + 2
+_WEIGHED_LOGITS, _WEIGHED_TEMPERATURE, _WEIGHTS = (
+    job.operand_field(i, job.ADDRESS) for i in range(3)
+)
+# Ranking a class costs about as much as reading this many.
+_RANKING_COST = 4
 
 
-@intrinsic  # type: ignore[untyped-decorator]
-def _random_words(typing_context: Any, key0: Any, key1: Any, row: Any, position: Any) -> Any:
-    def generate(context: Any, builder: IR, signature: Any, args: Any) -> IR:
-        key0, key1, x0, x1 = (_Word(builder, arg) for arg in args)
-        words = threefry(key0, key1, x0, x1, lambda word: word, _Word.rotate)
-        return context.make_tuple(builder, signature.return_type, [word.value for word in words])
-
-    return types.UniTuple(types.uint32, 2)(*[types.uint32] * 4), generate
-
-
-# With replacement
-
-
-@functools.partial(_jit, fastmath={"reassoc"})
-def _sum_level(level: Array, sums: Array) -> None:
-    whole = len(level) // FAN_OUT
-    for node in range(whole):
-        children, total = level[node * FAN_OUT :], level.dtype.type(0)
-        for child in range(FAN_OUT):
-            total += children[child]
-        sums[node] = total
-    if whole < len(sums):
-        total = level.dtype.type(0)
-        for child in range(whole * FAN_OUT, len(level)):
-            total += level[child]
-        sums[whole] = total
+def write_sampler_job(request: Sampling, inputs: Sequence[Layout]) -> list[int]:
+    fields = write_job(request.read, inputs, in_order=True)
+    own = [fields[job.KERNEL], request.count, request.thread_bytes, request.array_bytes, 0]
+    own += write_job(request.weigh, inputs, in_order=True) if request.ranked else []
+    fields += [len(inputs), *[0] * (job.OPERAND - 1), *own]
+    variant = request.read.working, request.result.dtype, request.ranked, request.replacement
+    fields[job.KERNEL] = _kernel(*variant, request.count > 0).address
+    fields[job.SIZE], fields[job.OPERANDS] = len(fields), fields[job.OPERANDS] + 1
+    for field in (job.THREADS_TO_WAKE, job.THREADS_TO_START):
+        fields[field] = min(
+            fields[field] * (_RANKING_COST if request.ranked else 1), request.threads
+        )
+    fields[job.CHUNK] = -(-fields[job.CHUNK] // _RANKING_COST)
+    return fields
 
 
-@_jit
-def _choose(shares: Array, goal: float) -> int:
-    running, child = shares.dtype.type(0), 0
-    for share in shares:
-        running += share
-        child += running <= goal
-    child = min(child, len(shares) - 1)
-    while child > 0 and not shares[child] > 0:
-        child -= 1
-    return child
+class _Lists(NamedTuple):
+    """A thread's lists of the classes that are left in a row, and the job that weighs them."""
+
+    classes: Pointer
+    logits: Pointer
+    weights: Pointer
+    order: Pointer
+    weigh: int
 
 
-@_jit
-def _level_starts(length: int) -> Array:
-    """Where each level of sums starts in their one array, and then where the root ends."""
-    starts, levels = np.zeros(2 * WORD_PAIRS + 1, np.int64), 0
-    while levels == 0 or length > 1:
-        length = (length + FAN_OUT - 1) // FAN_OUT
-        starts[levels + 1] = starts[levels] + length
-        levels += 1
-    return starts[: levels + 1]
-
-
-@_jit
-def _descend(
-    weights: Array, sums: Array, starts: Array, key: Array, row: int, draws: Array
-) -> None:
-    levels = len(starts) - 1
-    _sum_level(weights, sums[: starts[1]])
-    for depth in range(1, levels):
-        _sum_level(sums[starts[depth - 1] : starts[depth]], sums[starts[depth] : starts[depth + 1]])
-    if not sums[-1] > 0:
-        draws[:] = NO_CLASS if sums[-1] == 0 else HAS_NAN
-        return
-    for draw in range(len(draws)):
-        node = 0
-        for depth in range(levels - 1, -1, -1):
-            word = _random_words(key[0], key[1], row, draw * WORD_PAIRS + depth // 2)[depth % 2]
-            goal = weights.dtype.type(((word >> 9) + 0.5) * 2.0**-23) * sums[starts[depth] + node]
-            level = weights if depth == 0 else sums[starts[depth - 1] : starts[depth]]
-            node = node * FAN_OUT + _choose(level[node * FAN_OUT : (node + 1) * FAN_OUT], goal)
-        draws[draw] = node
-
-
-# Filters
-
-
-@_jit
-def _ranked(classes: Array, keys: Array, ties: Array) -> Array:
-    """`classes` by falling key, then by falling `ties` unless that is empty, then as they are."""
-    if len(ties):
-        classes = classes[np.argsort(-ties[classes], kind="mergesort")]
-    return classes[np.argsort(-keys[classes], kind="mergesort")]
-
-
-@_jit
-def _trim(classes: Array, keys: Array, ties: Array, amounts: Array, allowance: float) -> Array:
-    """Drop the lowest-ranked classes while their amounts fit the allowance, but never the first.
-
-    Empty `amounts` count 1 each. A histogram finds the cut, and only its bucket is sorted.
-    """
-    high, low = -math.inf, math.inf
-    for i in classes:
-        if keys[i] < math.inf:
-            high, low = max(high, keys[i]), min(low, keys[i])
-    count = min(_BUCKETS, len(classes))
-    scale = count / min(max(high - low, 1e-30), _BUCKETED_SPAN)
-    buckets, totals = np.empty(len(classes), np.int16), np.zeros(count)
-    for n, i in enumerate(classes):
-        buckets[n] = int(min((high - keys[i]) * scale, count - 1)) if keys[i] < high else 0
-        totals[buckets[n]] += amounts[i] if len(amounts) else 1
-    cut, dropped = count - 1, 0.0
-    while cut > 0 and dropped + totals[cut] <= allowance:
-        dropped += totals[cut]
-        cut -= 1
-
-    border, kept, bordering = np.empty_like(classes), 0, 0
-    for n, i in enumerate(classes):
-        classes[kept], border[bordering] = i, i
-        kept += buckets[n] < cut
-        bordering += buckets[n] == cut
-    border = _ranked(border[:bordering], keys, ties)
-    while bordering > 0 and kept + bordering > 1:
-        dropped += amounts[border[bordering - 1]] if len(amounts) else 1
-        if dropped > allowance:
-            break
-        bordering -= 1
-    for n in range(bordering):
-        classes[kept + n] = border[n]
-    return classes[: kept + bordering]
-
-
-@_jit
-def _floor_of_top(logits: Array, count: int) -> Any:
-    """A value that `count` logits reach: the least of the maxima of so many interleaved groups."""
-    tops = logits[:count].copy()
-    for start in range(count, len(logits) - count + 1, count):
-        part = logits[start:]
-        for i in range(count):
-            tops[i] = part[i] if part[i] > tops[i] else tops[i]
-    lowest = tops[0]
-    for top in tops:
-        lowest = min(lowest, top)
-    return lowest
-
-
-@_jit
-def _candidates(logits: Array, top_k: float, classes: Array) -> Array:
-    """The classes above `-inf`, less most of those that `top_k` will remove."""
-    floor, count, groups = logits.dtype.type(-math.inf), 0, max(top_k, _SCANNED)
-    if 4 * groups <= len(logits):
-        floor = _floor_of_top(logits, int(groups))
-    for start in range(0, len(logits), _SCANNED):
-        part, reached = logits[start : start + _SCANNED], 0
-        for i in range(len(part)):
-            reached += part[i] >= floor
-        for i in range(len(part) if reached else 0):
-            classes[count] = start + i
-            count += (part[i] >= floor) & (part[i] > -math.inf)
-    return classes[:count]
-
-
-@_jit
-def _survivors(logits: Array, weights: Array, filters: Array, classes: Array) -> Array:
-    """The classes above `-inf` that the filters keep. Those that tie stay in order."""
-    top_k, tail, min_p = filters[0], weights.dtype.type(filters[1]), weights.dtype.type(filters[2])
-    classes = _candidates(logits, top_k, classes)
-    count, nothing = len(classes), logits[:0]
-    if count > top_k:
-        classes = _trim(classes, logits, nothing, nothing, count - top_k)
-    if tail > 0 and count:
-        total = 0.0
-        for i in classes:
-            total += weights[i]
-        classes = _trim(classes, logits, nothing, weights, float(tail * weights.dtype.type(total)))
-    count = 0
-    for i in classes:
-        classes[count] = i
-        count += weights[i] >= min_p
-    return classes[:count]
-
-
-@_jit
-def _keep_only(values: Array, classes: Array, fill: float) -> None:
-    kept = values[classes]
-    values[:] = fill
-    for n, i in enumerate(classes):
-        values[i] = kept[n]
-
-
-@_jit
-def _has_nan(weights: Array) -> bool:
-    found = False
-    for i in range(len(weights)):
-        found |= weights[i] != weights[i]
-    return found
-
-
-# Without replacement
-
-
-@_jit
-def _race(
-    classes: Array,
-    logits: Array,
-    weights: Array,
-    temperature: float,
-    key: Array,
-    row: int,
-    draws: Array,
-) -> None:
-    """Overwrites `logits` with score plus noise, and `weights` with what rounding lost of that."""
-    real, count = logits.dtype.type, 0
-    for i in classes:
-        classes[count] = i
-        count += math.copysign(1, weights[i]) > 0
-    classes = classes[:count]
-    uniform = np.empty(count, logits.dtype)
+@native
+def _survivors(row: Pointer, length: int, top_k: int, tail: Any, min_p: Any, lists: _Lists) -> int:
+    """Fill the lists, in the order of the classes. Returns their length, or -1 for a NaN row."""
+    classes, logits, weights, order, weigh = lists
+    count = ranking.candidates(row, length, top_k, logits, order, classes)
+    if count <= 0:
+        return count
     for n in range(count):
-        high, low = _random_words(key[0], key[1], row, classes[n])
-        fine = (real(low >> 9) + real(0.5)) * real(2.0**-23)
-        uniform[n] = min((real(high >> 9) + fine) * real(2.0**-23), real(1 - 2.0**-24))
-    for n, i in enumerate(classes):
-        noise = -np.log(-np.log1p(-uniform[n])) * real(min(temperature, 1))
-        score = real(0) if logits[i] == math.inf else logits[i] / real(max(temperature, 1))
-        logits[i] = score + noise
-        weights[i] = noise - (logits[i] - score)
-    if count > len(draws):
-        classes = _trim(classes, logits, weights, logits[:0], float(count - len(draws)))
-    draws[:] = EXHAUSTED if count else NO_CLASS
-    for n, i in enumerate(_ranked(classes, logits, weights)):
-        draws[n] = i
+        logits[n], order[n] = row[classes[n]], n
+    if count > top_k:
+        last = ranking.last_kept(
+            order, count, logits, logits, logits, float(count - top_k), np.int64(0)
+        )
+        count = ranking.keep_through(np.int64(last), -math.inf, count, classes, logits, weights)
+
+    words(weigh)[job.NEXT_CLAIM], words(weigh)[job.LENGTH] = 0, count
+    call(words(weigh)[job.KERNEL], weigh, 0, 0, 0)
+    if tail > 0:
+        total = 0.0
+        for n in range(count):
+            total += weights[n]
+        # Classes so light that all of them together fit the allowance need no ranking.
+        allowance, heavy = tail * total, 0
+        light = min(allowance / count, 0.5)
+        for n in range(count):
+            order[heavy] = n
+            heavy += not weights[n] < light
+            allowance -= weights[n] if weights[n] < light else 0.0
+        last = ranking.last_kept(
+            order, heavy, logits, logits, weights, max(allowance, 0.0), np.int64(1)
+        )
+    elif min_p > 0:
+        last = ranking.lowest(logits, count)
+    else:
+        return count
+    return ranking.keep_through(np.int64(last), float(min_p), count, classes, logits, weights)
 
 
-# Entry points: each takes a chunk of rows, and may overwrite its logits and weights
+@native
+def _read_tile(shared: Pointer, own_address: int, tile: int, shift: int) -> int:
+    """Run the reading kernel on one tile, with its outputs `shift` bytes into the workspace.
 
-
-def _entry(function: Callable[..., None], signature: tuple[Any, ...], key: object) -> Any:
-    compiler = functools.partial(numba.njit, signature, nogil=True, error_model="numpy")
-    return with_cache(compiler, function, repr(key))
+    Returns the index in its line of the tile's first row.
+    """
+    own, end = words(own_address), job.HEADER + shared[job.OPERANDS] * job.OPERAND
+    first = tile % shared[job.LINE_TILES] * shared[job.TILE_ROWS]
+    for field in range(end - _LAST_OPERANDS * job.OPERAND, end - job.OPERAND, job.OPERAND):
+        before = first * shared[field + job.ROW_STRIDE]
+        own[field + job.ADDRESS] = shared[field + job.ADDRESS] + shift - before
+    own[job.CHUNK] = own[job.REGIONS] = 1
+    own[job.NEXT_CLAIM], own[job.TILES] = tile, tile + 1
+    call(shared[end + _READ], own_address, 0, 0, 0)
+    return first  # type: ignore[no-any-return]
 
 
 @functools.cache
-def filter_rows(dtype: str) -> Any:
-    def run(logits: Array, weights: Array, filters: Array) -> None:
-        classes = np.empty(logits.shape[1], np.int32)
-        for row in range(len(logits)):
-            if _has_nan(weights[row]):
-                logits[row] = math.nan
-            else:
-                _keep_only(
-                    logits[row], _survivors(logits[row], weights[row], filters, classes), -math.inf
-                )
+def _kernel(dtype: str, index_dtype: str, ranked: bool, replacement: bool, drawing: bool) -> Any:
+    """Numba drops the branches that these flags rule out, and compiles only what is left."""
+    real, index = getattr(np, dtype), getattr(np, index_dtype)
+    size, coldest = ITEM_SIZES[dtype], SMALLEST_NORMAL[dtype]
 
-    rows = getattr(types, dtype)[:, ::1]
-    return _entry(run, (rows, rows, types.float64[::1]), dtype)
+    def sample(address: int) -> int:
+        shared = words(address)
+        end = job.HEADER + shared[job.OPERANDS] * job.OPERAND
+        count, length, step = shared[end + _COUNT], shared[job.LENGTH], shared[end + _ARRAY_BYTES]
+        result = pointer(shared[end - job.OPERAND + job.ADDRESS], index(0))
+        padded = (length + FAN_OUT - 1) & -FAN_OUT
+
+        # This thread's copy of the jobs, and its part of the workspace.
+        own = on_stack(shared[job.SIZE])
+        for i in range(shared[job.SIZE]):
+            words(own)[i] = shared[i]
+        shift = fetch_and_add(address + 8 * (end + _NEXT_THREAD), 1) * shared[end + _THREAD_BYTES]
+        options = shared[end - _LAST_OPERANDS * job.OPERAND + job.ADDRESS] + shift
+        arrays, weigh = options + ENTRIES * OPTION_BYTES, own + 8 * (end + _WEIGH)
+        if ranked:
+            lists = _Lists(
+                pointer(arrays + sampling.CLASSES * step, np.int32(0)),
+                pointer(arrays + sampling.LOGITS * step, real(0)),
+                pointer(arrays + sampling.WEIGHTS * step, real(0)),
+                pointer(arrays + sampling.ORDER * step, np.int32(0)),
+                weigh,
+            )
+            words(weigh)[_WEIGHED_LOGITS] = arrays + sampling.LOGITS * step
+            words(weigh)[_WEIGHTS] = arrays + sampling.WEIGHTS * step
+        if replacement:
+            tree, starts = pointer(arrays, real(0)), words(on_stack(2 * WORD_PAIRS + 1))
+            starts[0] = sampling.TREE * step // size
+            root = draws.lay_out_sums(length, starts[0] + padded, starts)
+            for i in range(starts[0] if ranked else starts[1], starts[root] + 1):
+                tree[i] = 0
+
+        tile = stop = 0
+        while True:
+            if tile == stop:
+                tile = fetch_and_add(address, shared[job.CHUNK])
+                stop = tile + shared[job.CHUNK]
+            if tile >= shared[job.TILES]:
+                return 0
+            first = _read_tile(shared, own, tile, shift)
+            for i in range(min(shared[job.TILE_ROWS], shared[job.LINE_ROWS] - first)):
+                row = tile // shared[job.LINE_TILES] * shared[job.LINE_ROWS] + first + i
+                floats, whole = pointer(options + i * size, real(0)), words(options + i * 8)
+                temperature = floats[0]
+                key_0, key_1 = whole[sampling.KEY_0 * LANES], whole[sampling.KEY_1 * LANES]
+                if ranked:
+                    words(weigh)[_WEIGHED_TEMPERATURE] = options + i * size
+                    tail = floats[sampling.TAIL * OPTION_BYTES // size]
+                    min_p = floats[sampling.MIN_P * OPTION_BYTES // size]
+                    logits, top_k = (
+                        pointer(arrays + i * padded * size, real(0)),
+                        whole[sampling.TOP_K * LANES],
+                    )
+                    kept = -1
+                    if 0 <= temperature < math.inf:
+                        kept = _survivors(logits, length, top_k, tail, min_p, lists)
+                    code = HAS_NAN if kept < 0 else 0 if kept else NO_CLASS
+                else:
+                    starts[0] = i * padded
+                    for n in range(length, padded):
+                        tree[starts[0] + n] = 0
+                    draws.sum_all(tree, starts, root, length)
+                    total = tree[starts[root]]
+                    code = 0 if total > 0 else NO_CLASS if total == 0 else HAS_NAN
+
+                if not drawing:
+                    result[row] = code or lists.classes[ranking.lowest(lists.logits, kept)]
+                elif not replacement:
+                    temperature = real(0) if temperature < coldest else temperature
+                    kept = _race(lists, kept, count, temperature, key_0, key_1, row)
+                    for n in range(count):
+                        draw = lists.classes[lists.order[n]] if n < kept else code or EXHAUSTED
+                        result[row * count + n] = draw
+                else:
+                    if ranked:
+                        draws.set_weights(tree, starts, root, kept, lists.classes, lists.weights)
+                    for n in range(count):
+                        draw = -1 if temperature < coldest else n
+                        draw = code or draws.descend(tree, starts, root, key_0, key_1, row, draw)
+                        result[row * count + n] = draw
+                    if ranked:
+                        for n in range(kept):
+                            lists.weights[n] = 0
+                        draws.set_weights(tree, starts, root, kept, lists.classes, lists.weights)
+            tile += 1
+
+    return c_function(sample, 1, repr((dtype, index_dtype, ranked, replacement, drawing)))
 
 
-@functools.cache
-def draw_rows(dtype: str, filtered: bool, replacement: bool) -> Any:
-    coldest = SMALLEST_NORMAL[dtype]
-
-    def run(
-        logits: Array,
-        weights: Array,
-        temperatures: Array,
-        filters: Array,
-        key: Array,
-        first: int,
-        draws: Array,
-    ) -> None:
-        starts = _level_starts(weights.shape[1])
-        sums, classes = np.empty(starts[-1], weights.dtype), np.empty(weights.shape[1], np.int32)
-        for row in range(len(weights)):
-            own, cold = weights[row], temperatures[row] < coldest
-            if filtered:
-                if _has_nan(own):
-                    draws[row] = HAS_NAN
-                    continue
-                kept = _survivors(logits[row], own, filters, classes)
-                if not replacement:
-                    temperature = 0.0 if cold else temperatures[row]
-                    _race(kept, logits[row], own, temperature, key, first + row, draws[row])
-                    continue
-                _keep_only(own, kept, 0)
-            _descend(own, sums, starts, key, first + row, draws[row])
-            if cold and draws[row, 0] >= 0:
-                draws[row] = np.argmax(own)
-
-    rows, numbers = getattr(types, dtype)[:, ::1], types.float64[::1]
-    signature = (rows, rows, numbers, numbers, types.uint32[::1], types.int64, types.int64[:, ::1])
-    return _entry(run, signature, (dtype, filtered, replacement))
+@native
+def _race(
+    lists: _Lists, kept: int, count: int, temperature: Any, key_0: int, key_1: int, row: int
+) -> int:
+    """Put up to `count` winners first in `lists.order`, and return how many there are."""
+    classes, scores, ties, order, _ = lists
+    live = draws.add_noise(kept, classes, scores, ties, temperature, key_0, key_1, row)
+    for n in range(live):
+        order[n] = n
+    if live > count:
+        ranking.last_kept(order, live, scores, ties, ties, float(live - count), np.int64(0))
+    ranking.sort(order, min(live, count), scores, ties)
+    return min(live, count)

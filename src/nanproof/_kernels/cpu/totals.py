@@ -1,10 +1,12 @@
-"""Emit a sum or a maximum whose order depends on the row's length alone."""
+"""Emit a reduction whose order depends on the row's length alone."""
 
 import math
 
 from numba.core import cgutils
 
-from nanproof._kernels.cpu.vectors import IR, LANES, Vectors
+from nanproof._core.graph import NO_POSITION
+from nanproof._kernels.cpu import LANES
+from nanproof._kernels.cpu.vectors import I32, IR, Vectors, filled
 
 
 class Total:
@@ -12,8 +14,11 @@ class Total:
 
     def __init__(self, vectors: Vectors, op: str) -> None:
         self._vectors, self._builder, self._is_sum = vectors, vectors.builder, op == "sum"
-        self._nothing = vectors.number(0 if self._is_sum else -math.inf)
-        self._combine = self._builder.fadd if self._is_sum else vectors.larger
+        self._nothing, self._combine = {
+            "sum": (vectors.number(0), self._builder.fadd),
+            "max": (vectors.number(-math.inf), vectors.larger),
+            "min": (filled(I32, NO_POSITION), vectors.earlier),
+        }[op]
         self._running, self._blocks, self._lost = (
             cgutils.alloca_once(self._builder, self._nothing.type) for _ in range(3)
         )

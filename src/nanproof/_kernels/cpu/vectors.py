@@ -11,14 +11,16 @@ from typing import Any, NamedTuple, TypeAlias
 from llvmlite import ir
 from numba.core import cgutils
 
-from nanproof._core.dtypes import SMALLEST_NORMAL
+from nanproof._core.dtypes import LARGEST, SMALLEST_NORMAL
+from nanproof._core.graph import Node
+from nanproof._kernels.cpu import LANES
 
 IR: TypeAlias = Any
 
-# The same on every CPU, which keeps results the same. LLVM splits a vector to fit the registers.
-LANES = 16
-
 I1, I8, I16, I32, I64 = (ir.IntType(bits) for bits in (1, 8, 16, 32, 64))
+
+_WHOLE = {"bool": I1, "int": I32, "long": I64}
+_COMPARISONS = {"lt": "<", "le": "<=", "eq": "=="}
 
 
 class _Format(NamedTuple):
@@ -106,6 +108,9 @@ class Vectors:
         """The maximum, passing over a NaN in `x`."""
         return self.builder.select(self.builder.fcmp_ordered(">", x, so_far), x, so_far)
 
+    def earlier(self, a: IR, b: IR) -> IR:
+        return self.builder.select(self.builder.icmp_signed("<", a, b), a, b)
+
     def _polynomial(self, x: IR, coefficients: Sequence[float]) -> IR:
         """Horner's rule on pairs of terms, which halves the chain that each step waits on."""
         numbers, square = [self.number(c) for c in coefficients], self.builder.fmul(x, x)
@@ -115,19 +120,47 @@ class Vectors:
             result = pair if result is None else self.fma(result, square, pair)
         return result
 
-    def exp(self, x: IR) -> IR:
-        """`2**n * exp(r)` with `x = n log(2) + r`, for `x <= 0`; 0 where that is subnormal."""
+    def _exponential(self, x: IR, ln2: Sequence[float], halved: IR | None) -> tuple[IR, IR]:
+        """`exp(r) - 1` and `2**n`, with `x = n log(2) + r`; half of that power where `halved`."""
         b, form, number = self.builder, self._format, self.number
         # Adding this rounds to a whole number, and leaves the biased exponent in the low bits.
         magic = number(1.5 * 2.0**form.fraction_bits + form.bias)
-        rounded = self.fma(x, number(1 / math.log(2)), magic)
-        # Rounding log(2) costs less than the rounding that `x`, a difference, already carries.
-        r = self.fma(b.fsub(rounded, magic), number(-math.log(2)), x)
+        rounded, r = self.fma(x, number(1 / math.log(2)), magic), x
+        for part in ln2:
+            r = self.fma(b.fsub(rounded, magic), number(-part), r)
         excess = self.fma(b.fmul(r, r), self._polynomial(r, _EXP_FITS[self.dtype]), r)
         bits = b.bitcast(rounded, vector_of(form.integer))
-        power = b.bitcast(b.shl(bits, filled(form.integer, form.fraction_bits)), x.type)
-        underflows = b.fcmp_ordered("<", x, number(math.log(SMALLEST_NORMAL[self.dtype])))
-        return b.select(underflows, number(0), self.fma(excess, power, power))
+        if halved is not None:
+            bits = b.sub(bits, b.zext(halved, bits.type))
+        return excess, b.bitcast(b.shl(bits, filled(form.integer, form.fraction_bits)), x.type)
+
+    def _unless_underflow(self, x: IR, result: IR, limit: float) -> IR:
+        lowest = self.number(math.log(SMALLEST_NORMAL[self.dtype]))
+        return self.builder.select(
+            self.builder.fcmp_ordered("<", x, lowest), self.number(limit), result
+        )
+
+    def exp_of_gap(self, x: IR) -> IR:
+        """Rounding log(2) costs less than the rounding that `x`, a difference, already carries."""
+        excess, power = self._exponential(x, [math.log(2)], None)
+        return self._unless_underflow(x, self.fma(excess, power, power), 0)
+
+    def exp(self, x: IR, less: float = 0) -> IR:
+        b, number = self.builder, self.number
+        # The largest results need a power of two that is itself out of range.
+        halved = b.fcmp_ordered(">", x, number(1))
+        excess, power = self._exponential(x, self._format.ln2, halved)
+        offset = b.fsub(power, b.select(halved, number(less / 2), number(less))) if less else power
+        result = self.fma(excess, power, offset)
+        result = b.select(halved, b.fadd(result, result), result)
+        overflows = b.fcmp_ordered(">", x, number(math.log(LARGEST[self.dtype])))
+        return self._unless_underflow(x, b.select(overflows, number(math.inf), result), 0 - less)
+
+    def expm1(self, x: IR) -> IR:
+        return self.exp(x, less=1)
+
+    def sqrt(self, x: IR) -> IR:
+        return self.intrinsic("sqrt", x.type, [x], x.type)
 
     def log(self, x: IR) -> IR:
         """`n log(2) + 2 atanh((m - 1) / (m + 1))` with `x = 2**n * m` and `m` near 1."""
@@ -154,7 +187,38 @@ class Vectors:
         return b.select(b.fcmp_ordered(">", x, number(0)), result, limit)
 
     def log1p(self, x: IR) -> IR:
-        """The second term restores what rounding `1 + x` lost."""
+        """The correction restores what rounding `1 + x` lost."""
         b, one = self.builder, self.number(1)
         rounded = b.fadd(one, x)
-        return b.fadd(self.log(rounded), b.fdiv(b.fsub(x, b.fsub(rounded, one)), rounded))
+        logarithm, correction = self.log(rounded), b.fdiv(b.fsub(x, b.fsub(rounded, one)), rounded)
+        finite = b.fcmp_ordered("ord", correction, correction)
+        result = b.select(finite, b.fadd(logarithm, correction), logarithm)
+        return b.select(b.fcmp_ordered("==", rounded, one), x, result)
+
+    def operation(self, node: Node, args: Sequence[IR]) -> IR:
+        """A node that works lane by lane, given its arguments."""
+        b, op = self.builder, node.op
+        if op == "constant":
+            return (
+                self.number(node.data)
+                if node.kind == "float"
+                else filled(_WHOLE[node.kind], node.data)
+            )
+        if op == "spread":
+            return args[0]
+        if op == "convert":
+            return self.resized(args[0], node.kind)
+        if op in ("add", "sub", "mul", "div"):
+            return getattr(b, f"f{op}" if node.kind == "float" else op)(*args)
+        if op in _COMPARISONS:
+            compare = b.fcmp_ordered if node.args[0].kind == "float" else b.icmp_signed
+            return compare(_COMPARISONS[op], *args)
+        logic = {"and": b.and_, "or": b.or_, "not": b.not_, "where": b.select}
+        return (logic.get(op) or getattr(self, op))(*args)
+
+    def resized(self, x: IR, kind: str) -> IR:
+        """An integer in the width of `kind`; any other value as it is."""
+        if kind in ("int", "long"):
+            resize = self.builder.trunc if kind == "int" else self.builder.sext
+            return resize(x, vector_of(_WHOLE[kind]))
+        return x

@@ -1,0 +1,35 @@
+"""Every private name of TensorFlow's that the routes rely on, looked up once.
+
+If a release drops one, `MISSING` says which, and only the formulas run.
+"""
+
+import pkgutil
+from collections.abc import Sequence
+from typing import Any
+
+from nanproof._core.typing import Array
+
+_missing: list[str] = []
+
+
+def _private(path: str) -> Any:
+    try:
+        return pkgutil.resolve_name(f"tensorflow.python.{path}")
+    except (ImportError, AttributeError):
+        _missing.append(f"tensorflow.python.{path}")
+        return None
+
+
+could_record = _private("eager.record:could_possibly_record")
+is_on_a_tape = _private("eager.record:should_record_backprop")
+record_operation = _private("eager.record:record_operation_backprop_only")
+# A tensor's own memory, where `numpy()` would copy it.
+view = _private("framework.ops:EagerTensor._numpy")
+_pack_tangents = _private("eager.forwardprop_util:pack_tangents")
+
+MISSING = ", ".join(_missing)
+
+
+def has_tangents(tensors: Sequence[Array]) -> bool:
+    """Whether forward mode may be following these. It can ignore a custom gradient."""
+    return bool(MISSING or (could_record() and _pack_tangents(tensors)[1]))

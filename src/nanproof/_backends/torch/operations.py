@@ -1,0 +1,176 @@
+"""Torch's operations, as the formulas need them. `torch.compile` traces everything here."""
+
+import math
+import sys
+from typing import Any
+
+import array_api_compat.torch
+import numpy as np
+import torch
+
+from nanproof._backends.torch import internals
+from nanproof._core.backend import Backend
+from nanproof._core.dtypes import FLOATS, LARGEST
+from nanproof._core.host import refuse
+from nanproof._core.typing import Array, ArrayLike
+
+_NAMES = {d: str(d).rpartition(".")[2] for d in vars(torch).values() if isinstance(d, torch.dtype)}
+_FLOATS = {dtype: name for dtype, name in _NAMES.items() if name in FLOATS}
+
+
+def _is_distributed(tensor: Array) -> bool:
+    module = sys.modules.get("torch.distributed.tensor")
+    return module is not None and isinstance(tensor, module.DTensor)
+
+
+def _beside(tensor: Array, like: Array) -> Array:
+    """A local tensor, replicated over the mesh of `like` if that has one."""
+    if not _is_distributed(like):
+        return tensor
+    return type(like).from_local(tensor, like.device_mesh, run_check=False)
+
+
+def _summed_over_ranks(tensor: Array) -> Array:
+    whole = sys.modules["torch.distributed.tensor"].Replicate()
+    return tensor.redistribute(
+        placements=[whole if p.is_partial() else p for p in tensor.placements]
+    )
+
+
+def _value_of(scalar: Array) -> Any:
+    """A 0-d tensor as a Python number; None if that is not known yet."""
+    if torch.compiler.is_compiling() or torch.jit.is_tracing():
+        return None
+    if scalar.is_cuda and torch.cuda.is_current_stream_capturing():
+        return None
+    try:
+        value = (scalar.full_tensor() if _is_distributed(scalar) else scalar).item()
+    except RuntimeError:  # under vmap, or a meta or fake tensor
+        return None
+    return value if type(value) in (bool, float) else None  # a tracer may give a symbol
+
+
+class TorchOperations(Backend):
+    name = "torch"
+    xp = array_api_compat.torch
+    word_dtype = "int64"  # torch has no uint32 arithmetic
+
+    def dense(self, name: str, array: Array) -> Array:
+        if array.is_nested:
+            refuse(name, "a ragged (nested) tensor", "pad it, and pass a mask as `where`")
+        if array.layout != torch.strided:
+            refuse(name, "a sparse tensor")
+        return array
+
+    def plain_float(self, value: ArrayLike) -> str | None:
+        dense = value.layout is torch.strided and not value.is_nested
+        return _FLOATS.get(value.dtype) if dense and value.ndim else None
+
+    def from_host(self, name: str, value: ArrayLike, dtype: str | None, like: Array) -> Array:
+        if dtype not in (None, "mask") and type(value) in (float, int):
+            wanted = getattr(torch, dtype or "")
+            if torch.compiler.is_compiling():
+                # Arithmetic keeps a symbolic number symbolic, where a factory would fix its value.
+                return _beside(torch.ones((), dtype=wanted, device=like.device) * value, like)
+            if abs(value) <= LARGEST.get(dtype or "", 2**31) or not math.isfinite(value):
+                return _beside(torch.full((), value, dtype=wanted, device=like.device), like)
+        if not torch.compiler.is_dynamo_compiling():
+            return super().from_host(name, value, dtype, like)
+        wanted = None if dtype in (None, "mask") else getattr(torch, dtype or "")
+        return _beside(torch.as_tensor(value, dtype=wanted, device=like.device), like)
+
+    def from_numpy(self, array: Any, like: Array) -> Array:
+        if array.dtype.name == "bfloat16":
+            array = array.astype("float32")
+        # The copy also frees torch from read-only memory and negative strides.
+        return _beside(torch.from_numpy(np.array(array, order="C")).to(like.device), like)
+
+    def is_tracing_host_data(self) -> bool:
+        return bool(torch.compiler.is_dynamo_compiling())
+
+    def beside(self, array: Array, like: Array) -> Array:
+        if array.ndim or not array.is_cpu or like.is_cpu:
+            return array
+        return array.to(like.device, non_blocking=True)
+
+    def dtype_of(self, array: Array) -> str:
+        return _NAMES[array.dtype]
+
+    def cast(self, array: Array, dtype: str) -> Array:
+        return array.to(getattr(torch, dtype))
+
+    def default_float(self) -> str:
+        return _NAMES[torch.get_default_dtype()]
+
+    def move_axis(self, array: Array, source: int, destination: int) -> Array:
+        return array.movedim(source, destination)  # vmap has no rule for its alias, `moveaxis`
+
+    def flatten(self, array: Array) -> Array:
+        return array.reshape(-1)
+
+    def reshape_like(self, array: Array, like: Array) -> Array:
+        return array.reshape(like.shape)
+
+    def with_axis(self, array: Array, axis: int) -> Array:
+        return array.unsqueeze(axis)
+
+    def contiguous(self, array: Array) -> Array:
+        return array.contiguous()
+
+    def arange(self, count: Any, like: Array) -> Array:
+        return _beside(torch.arange(count, device=like.device), like)
+
+    def stop_gradient(self, array: Array) -> Array:
+        return array.detach()
+
+    def expm1(self, array: Array) -> Array:
+        # Inductor computes expm1 as exp(x) - 1, and an eager trace may be compiled later.
+        half = torch.tanh(array * 0.5)
+        return 2 * half / (1 - half)
+
+    # array-api-compat's own versions of these two do not trace cleanly.
+
+    def sign(self, array: Array) -> Array:
+        return torch.sign(array)
+
+    def running_sum(self, array: Array) -> Array:
+        return torch.cumsum(array, array.ndim - 1)
+
+    def matmul(self, a: Array, b: Array) -> Array:
+        # Torch 2.11 cannot trace the question.
+        asks = a.is_meta or not torch.compiler.is_compiling()
+        if asks and not torch.amp.is_autocast_available(a.device.type):
+            return a @ b
+        with torch.autocast(a.device.type, enabled=False):
+            return a @ b
+
+    def sum(self, array: Array) -> Array:
+        total = super().sum(array)
+        if not _is_distributed(total):
+            return total
+        # Left partial, the gradient would be expanded to whole rows on every rank, then reduced.
+        if total.requires_grad and not torch.compiler.is_compiling():
+            total.register_hook(_summed_over_ranks)
+        return _summed_over_ranks(total)
+
+    def pick(self, array: Array, index: Array) -> Array:
+        if _is_distributed(array) or array.shape[-1] == 0:
+            return super().pick(array, index)
+        return torch.gather(array, -1, index)
+
+    def truth(self, flag: Array) -> bool | None:
+        value = _value_of(flag)
+        return None if value is None else bool(value)
+
+    def has_nan(self, array: Array) -> bool | None:
+        if array.ndim:
+            return super().has_nan(array)
+        value = _value_of(array)
+        return None if value is None else math.isnan(value)
+
+    def assert_in_graph(self, result: Array, flag: Array, message: str) -> Array:
+        internals.assert_async(flag, message)
+        return result
+
+    def fresh_key(self, like: Array) -> Array:
+        return _beside(torch.randint(2**32, (2,), device=like.device), like)

@@ -1,0 +1,73 @@
+"""What all of torch's routes need to know of their tensors."""
+
+from collections.abc import Sequence
+
+import torch
+
+from nanproof._core.backend import Backend
+from nanproof._core.op import Task
+from nanproof._core.typing import Array, ArrayLike
+
+PLAIN_TYPES = (torch.Tensor, torch.nn.Parameter)
+TRACED = "a transform or a tracer has to see the operations"
+AGAIN = "the gradient is to be differentiated again"
+NOT_PLAIN = "a tensor is of a subclass, or has no memory of its own"
+
+
+def tensors_in(arrays: Sequence[ArrayLike]) -> list[Array]:
+    return [array for array in arrays if isinstance(array, torch.Tensor)]
+
+
+def needs_backward(arrays: Sequence[ArrayLike]) -> bool:
+    for array in arrays:
+        if array is not None and getattr(array, "requires_grad", False):
+            return bool(torch.is_grad_enabled())
+    return False
+
+
+def savable(arrays: Sequence[ArrayLike]) -> Sequence[ArrayLike]:
+    """Autograd cannot save a tensor from `inference_mode`, since it has no version counter."""
+    for array in arrays:
+        if type(array) is torch.Tensor and array.is_inference() and needs_backward(arrays):
+            return [
+                a.clone() if type(a) is torch.Tensor and a.is_inference() else a for a in arrays
+            ]
+    return arrays
+
+
+def save(ctx: Array, arrays: Sequence[ArrayLike]) -> None:
+    ctx.others = [None if isinstance(a, torch.Tensor) else a for a in arrays]
+    ctx.save_for_backward(*[a if isinstance(a, torch.Tensor) else None for a in arrays])
+
+
+def saved(ctx: Array) -> list[ArrayLike]:
+    return [a if b is None else b for a, b in zip(ctx.others, ctx.saved_tensors, strict=True)]
+
+
+def wanted_in(needs_input_grad: Sequence[bool]) -> tuple[int, ...]:
+    return tuple(i for i, needed in enumerate(needs_input_grad) if needed)
+
+
+def in_place_of(wanted: Sequence[int], found: Sequence[Array], count: int) -> list[Array | None]:
+    """One gradient for each of `count` arrays: None for those not `wanted`."""
+    gradients: list[Array | None] = [None] * count
+    for i, gradient in zip(wanted, found, strict=True):
+        gradients[i] = gradient
+    return gradients
+
+
+def formula_gradients(
+    backend: Backend,
+    task: Task,
+    arrays: Sequence[ArrayLike],
+    wanted: Sequence[int],
+    incoming: Array,
+) -> list[Array]:
+    """The `wanted` gradients by way of the formula, with a graph if one is being built."""
+    higher_order = torch.is_grad_enabled()
+    with torch.enable_grad():
+        # A view each keeps a tensor that was passed twice from being counted twice.
+        own = [a.view_as(a) if isinstance(a, torch.Tensor) else a for a in arrays]
+        value = backend.evaluate(task, own)
+    options = {"create_graph": higher_order, "allow_unused": True}
+    return list(torch.autograd.grad(value, [own[i] for i in wanted], incoming, **options))

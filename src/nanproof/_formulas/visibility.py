@@ -1,0 +1,46 @@
+"""Which keys a query may see, for the attention formula and its fused route alike."""
+
+import math
+
+from nanproof._core.backend import Backend
+from nanproof._core.typing import Array
+
+
+def visible_keys(
+    backend: Backend,
+    q: Array,
+    k: Array,
+    mask: Array | None,
+    bias: Array | None,
+    diagonal: str | None,
+) -> Array | None:
+    """True where a query may see a key; None if all may."""
+    xp = backend.xp
+    parts = [] if mask is None else [mask]
+    if bias is not None:
+        parts.append(xp.not_equal(bias, -math.inf))
+    if diagonal is not None:
+        queries, keys = (
+            backend.length(xp.matrix_transpose(q)),
+            backend.length(xp.matrix_transpose(k)),
+        )
+        if diagonal == "upper_left":
+            parts.append(backend.arange(keys, k) <= backend.arange(queries, q)[:, None])
+        else:
+            # Distances from the end, so that no size needs to be known or cast.
+            parts.append(
+                xp.flip(backend.arange(keys, k)) >= xp.flip(backend.arange(queries, q))[:, None]
+            )
+    visible = None
+    for part in parts:
+        visible = part if visible is None else visible & part
+    return None if visible is None else backend.with_leading_axes(visible, 2)
+
+
+def without_unseen(
+    backend: Backend, q: Array, k: Array, v: Array, visible: Array
+) -> tuple[Array, Array, Array]:
+    """Zeros for whatever takes no part: a weight of 0 does not hide a NaN from a matrix product."""
+    xp = backend.xp
+    seen = xp.any(visible, axis=-2)[..., None]
+    return xp.where(backend.any(visible), q, 0.0), xp.where(seen, k, 0.0), xp.where(seen, v, 0.0)

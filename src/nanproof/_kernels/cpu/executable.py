@@ -1,0 +1,57 @@
+"""A plan, compiled for the CPU."""
+
+import platform
+import struct
+from array import array
+
+from numba.core.codegen import get_host_cpu_features
+from numba.core.config import CPU_FEATURES
+
+from nanproof._kernels.cpu import job
+from nanproof._kernels.cpu.driver import driver, write_script
+from nanproof._kernels.cpu.launch import write_job
+from nanproof._kernels.plan import Plan
+from nanproof._kernels.request import Request
+
+
+def prepare(plan: Plan) -> "Executable | str":
+    """Compile a plan, or say why the CPU cannot run it."""
+    if (
+        any(layout.dtype == "float16" for layout in (*plan.inputs, *plan.results))
+        and not _converts_float16()
+    ):
+        return "this CPU has no float16 instructions"
+    if any(len(request.batch) > job.OUTER_AXES + 1 for request in plan.requests):
+        return "the strides leave too many batch axes"
+    return Executable(plan)
+
+
+class Executable:
+    """Ready for any arrays of the plan's layouts."""
+
+    def __init__(self, plan: Plan) -> None:
+        self.plan, jobs = plan, []
+        for request in plan.requests:
+            if isinstance(request, Request):
+                jobs.append(write_job(request, plan.inputs))
+            else:
+                from nanproof._kernels.cpu.sampler import write_sampler_job
+
+                jobs.append(write_sampler_job(request, plan.inputs))
+        self.script = array("q", write_script(jobs))
+        self.is_threaded = any(one[job.THREADS_TO_WAKE] > 1 for one in jobs)
+        codes = ["d" if a.by_value and a.dtype == "float64" else "q" for a in plan.inputs]
+        self._arguments = struct.Struct("".join(codes) + "q" * len(plan.outputs))
+        self._address, self._drive = self.script.buffer_info()[0], driver().ctypes
+
+    def run(self, buffers: list[int | float], thread_limit: int = 1, pool: int = 0) -> None:
+        """`buffers` gives each buffer's address, or its value if it is a number."""
+        arguments = array("q", self._arguments.pack(*buffers))
+        self._drive(self._address, arguments.buffer_info()[0], thread_limit, pool)
+
+
+def _converts_float16() -> bool:
+    """Without the instructions, LLVM calls a library that Numba does not link."""
+    if platform.machine().lower() in ("arm64", "aarch64"):
+        return True
+    return "+f16c" in (get_host_cpu_features() if CPU_FEATURES is None else CPU_FEATURES)

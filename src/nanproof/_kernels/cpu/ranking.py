@@ -1,0 +1,141 @@
+"""Find where a filter cuts a row, without sorting it.
+
+Classes rank by falling key, then by falling tie-breaker, then by rising index.
+"""
+
+import math
+from typing import Any
+
+import numpy as np
+
+from nanproof._kernels.cpu.pointers import Pointer, native
+
+# Logits that are passed over at once if none can reach the top k.
+_SCANNED = 32
+
+
+@native
+def outranks(keys: Pointer, ties: Pointer, i: int, j: int) -> bool:
+    """Whether class `i` is `j`, or comes before it."""
+    tied = (ties[i] > ties[j]) | ((ties[i] == ties[j]) & (i <= j))
+    return (keys[i] > keys[j]) | ((keys[i] == keys[j]) & tied)  # type: ignore[no-any-return]
+
+
+@native
+def last_kept(
+    order: Pointer,
+    count: int,
+    keys: Pointer,
+    ties: Pointer,
+    weights: Pointer,
+    allowance: float,
+    weighted: int,
+) -> Any:
+    """The last class to stay if the lowest are dropped while they fit the allowance.
+
+    Each counts its weight, or else 1, and the first always stays. This is quickselect: it
+    reorders the `count` classes in `order`, and leaves those that stay at the front. All before
+    `low` stay, the one just before it last, and all from `high` on are dropped.
+    """
+    low, high, luck = 0, count, 1
+    while high - low > 1:
+        luck = (luck * 48271) % 2147483647
+        place = low + luck % (high - low)
+        pivot, high = order[place], high - 1
+        order[place] = order[high]
+        split = low
+        for n in range(low, high):
+            candidate = order[n]
+            order[n] = order[split]
+            order[split] = candidate
+            split += outranks(keys, ties, candidate, pivot)
+        order[high] = order[split]
+        order[split] = pivot
+
+        below, own = float(high - split), 1.0
+        if weighted:
+            below, own = 0.0, float(weights[pivot])
+            for n in range(split + 1, high + 1):
+                below += weights[order[n]]
+        if below > allowance:
+            low, high = split + 1, high + 1
+        elif below + own > allowance or split == 0:
+            return pivot
+        elif split == low:
+            return order[low - 1]
+        else:
+            high, allowance = split, allowance - (below + own)
+    dropped = float(weights[order[low]]) if weighted else 1.0
+    return order[low] if dropped > allowance or low == 0 else order[low - 1]
+
+
+@native
+def keep_through(
+    last: int, min_p: float, count: int, classes: Pointer, logits: Pointer, weights: Pointer
+) -> int:
+    """Close up the three lists over the classes that rank after `last`, or weigh under `min_p`."""
+    cutoff, kept = logits[last], 0
+    for n in range(count):
+        logit, weight = logits[n], weights[n]
+        classes[kept], logits[kept], weights[kept] = classes[n], logit, weight
+        kept += ((logit > cutoff) | ((logit == cutoff) & (n <= last))) & (not weight < min_p)
+    return kept
+
+
+@native
+def lowest(logits: Pointer, count: int) -> int:
+    last = 0
+    for n in range(count):
+        last = n if logits[n] <= logits[last] else last
+    return last
+
+
+@native
+def candidates(
+    logits: Pointer, length: int, top_k: int, tops: Pointer, order: Pointer, classes: Pointer
+) -> int:
+    """List the classes above `-inf`, less most of those that `top_k` removes; -1 for a NaN row.
+
+    The row is dealt into groups. The k-th largest of their maxima is a floor that k logits reach.
+    """
+    floor, groups, unordered = -math.inf, (2 * top_k + 63) & -64, False
+    if 4 * groups <= length:
+        for i in range(groups):
+            tops[i], order[i] = logits[i] if logits[i] > -math.inf else -math.inf, i
+        for start in range(groups, length - groups + 1, groups):
+            for i in range(groups):
+                logit = logits[start + i]
+                tops[i] = logit if logit > tops[i] else tops[i]
+        floor = tops[last_kept(order, groups, tops, tops, tops, float(groups - top_k), np.int64(0))]
+    tops[0] = floor  # in the logits' own dtype
+    least, count = tops[0], 0
+    for start in range(0, length, _SCANNED):
+        stop, reached = start + _SCANNED, 1
+        if stop <= length:
+            reached = 0
+            for i in range(_SCANNED):
+                reached |= not logits[start + i] < least
+        for i in range(start, (stop if stop < length else length) if reached else start):
+            classes[count] = i
+            count += (logits[i] >= least) & (logits[i] > -math.inf)
+            unordered |= logits[i] != logits[i]
+    return -1 if unordered else count
+
+
+@native
+def sort(order: Pointer, count: int, keys: Pointer, ties: Pointer) -> None:
+    """Heapsort, into the order of rank."""
+    for step in range(count // 2 + count - 1):
+        # First build the heap from its last parent up, then take its root to the end, in turn.
+        parent, end = max(count // 2 - 1 - step, 0), count
+        if step >= count // 2:
+            end = count - 1 - (step - count // 2)
+            order[0], order[end] = order[end], order[0]
+        while 2 * parent + 1 < end:
+            child = 2 * parent + 1
+            if child + 1 < end and outranks(keys, ties, order[child], order[child + 1]):
+                child += 1
+            if outranks(keys, ties, order[child], order[parent]):
+                break
+            order[parent], order[child] = order[child], order[parent]
+            parent = child
