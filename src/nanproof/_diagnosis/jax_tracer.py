@@ -32,6 +32,13 @@ _PUBLIC_FOLDERS = tuple(f"/jax/_src/{name}/" for name in ("lax", "nn", "numpy", 
 _FORWARDERS = ("array_methods.py", "ufunc_api.py", "vectorize.py")
 
 
+def _forward_frames(traceback: Any) -> list[Frame]:
+    """Return an operation's frames, less those of a custom rule, which newer JAX puts first."""
+    frames = [(f.file_name, f.line_num, f.function_name) for f in traceback.frames]
+    starts = [n for n, frame in enumerate(frames) if frame[0].endswith("source_info_util.py")]
+    return frames[max(starts, default=0) :]
+
+
 def _called_function(frames: list[Frame]) -> str | None:
     """Return the JAX function that the caller's line used, such as "softmax" for its exp."""
     name = None
@@ -69,7 +76,8 @@ class _Primitives(EvalTrace):  # type: ignore[misc]
                 return results
         # Some transformations call this with their parent still current, which would trace twice.
         with set_current_trace(eval_trace):
-            result = super().process_primitive(primitive, args, params)
+            # `super()` would make this trace current again, from JAX 0.11 on.
+            result = eval_trace.process_primitive(primitive, args, params)
             replay = functools.partial(_replay, primitive, list(args), params)
             results = result if primitive.multiple_results else [result]
             self.record(primitive, args, results, None if "callback" in primitive.name else replay)
@@ -83,7 +91,7 @@ class _Primitives(EvalTrace):  # type: ignore[misc]
     def record(self, primitive: Any, args: Any, results: Any, replay: Replay | None) -> None:
         # While transposing, JAX sets this to the traceback of the forward operation.
         source = source_info_util.current()
-        frames = [(f.file_name, f.line_num, f.function_name) for f in source.traceback.frames]
+        frames = _forward_frames(source.traceback)
         name = operation_name(primitive.name)
         self.provenance.record(
             Operation(
