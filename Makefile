@@ -1,17 +1,32 @@
 PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
+# The newest Python that every framework has wheels for.
+NEWEST_PYTHON ?= python3.14
+NEWEST_VENV ?= .venv-newest
+PYTEST = OMP_WAIT_POLICY=passive $(BIN)/pytest -n auto --dist worksteal $(ARGS)
 
 # pip compiles nothing, so Python has to keep the bytecode of what it imports.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: conformance test lint benchmark
+.PHONY: conformance test test-newest install-newest lint benchmark
 
 conformance: $(VENV)/.installed
 	$(BIN)/nanproof conformance $(ARGS)
 
 test: $(VENV)/.installed
-	OMP_WAIT_POLICY=passive $(BIN)/pytest -n auto --dist worksteal $(ARGS)
+	$(PYTEST)
+
+test-newest: BIN := $(NEWEST_VENV)/bin
+test-newest: install-newest
+	$(PYTEST)
+
+# The same packages as requirements.txt, without their pins, upgraded at every run.
+install-newest:
+	$(NEWEST_PYTHON) -m venv $(NEWEST_VENV)
+	sed 's/==[^;]*//' requirements.txt > $(NEWEST_VENV)/requirements.txt
+	$(NEWEST_VENV)/bin/pip install --quiet --no-compile --upgrade \
+		--requirement $(NEWEST_VENV)/requirements.txt --editable .
 
 lint: $(VENV)/.installed
 	$(BIN)/ruff check .

@@ -8,6 +8,10 @@ on:
 permissions:
   contents: read
 
+env:
+  # The CPU build of torch; the default one would fill the runner's disk.
+  PIP_EXTRA_INDEX_URL: https://download.pytorch.org/whl/cpu
+
 jobs:
   ci:
     runs-on: ubuntu-latest
@@ -19,6 +23,14 @@ jobs:
           python-version: "3.11"
           cache: pip
       - run: .ci/run
-        env:
-          # The CPU build of torch; the default one would fill the runner's disk.
-          PIP_EXTRA_INDEX_URL: https://download.pytorch.org/whl/cpu
+
+  newest:
+    runs-on: ubuntu-latest
+    timeout-minutes: 30
+    steps:
+      - uses: actions/checkout@v4
+      - uses: actions/setup-python@v5
+        with:
+          python-version: "3.14"
+          cache: pip
+      - run: make test-newest
