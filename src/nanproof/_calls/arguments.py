@@ -8,6 +8,7 @@ import numpy as np
 
 from nanproof._backends.numpy.backend import NUMPY
 from nanproof._calls.dispatch import common_backend
+from nanproof._calls.labels import check_labels
 from nanproof._core.dtypes import FLOATS, INTEGERS, LARGEST, promote, working
 from nanproof._core.host import host_array, refuse
 from nanproof._core.typing import Array, ArrayLike, Axis, Shape
@@ -23,6 +24,7 @@ class Call:
 
     def __init__(self, operands: Mapping[str, ArrayLike], **options: ArrayLike) -> None:
         self._given = {**operands, **options}
+        check_labels(self._given)
         self.backend, self._native = common_backend(self._given)
         self._like = None
         for name, value in self._native.items():

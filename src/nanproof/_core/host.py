@@ -30,9 +30,27 @@ def host_array(name: str, value: ArrayLike) -> Any:
         array = np.asarray(value)
     except ValueError:
         refuse(name, "a ragged list", "pad it to one length, and pass a mask as `where`")
+    if array.dtype.kind == "O":
+        array = _without_nullable_dtypes(name, value, array)
     if array.dtype.kind in "OSU":
         refuse(name, f"a {type(value).__name__} that does not hold numbers")
     return array
+
+
+def _without_nullable_dtypes(name: str, value: ArrayLike, objects: Any) -> Any:
+    """pandas' nullable numbers in a NumPy dtype, with NaN for pd.NA; for other data, `objects`."""
+    pandas = sys.modules.get("pandas")
+    if pandas is None or not isinstance(value, pandas.Series | pandas.DataFrame):
+        return objects
+    dtypes = [value.dtype] if value.ndim == 1 else list(value.dtypes)
+    if not dtypes or any(dtype.kind not in "biuf" for dtype in dtypes):
+        return objects
+    common = np.result_type(*[getattr(dtype, "numpy_dtype", dtype) for dtype in dtypes])
+    if common.kind != "f" and pandas.isna(objects).any():
+        if common.kind == "b":
+            refuse(name, "a mask with missing entries", f"pass {name}.fillna(False)")
+        common = np.dtype("float64")
+    return value.astype(common).to_numpy()
 
 
 def _overrides_numpy(array: object) -> bool:
