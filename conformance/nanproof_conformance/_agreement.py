@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from ._dtypes import Array
-from ._judge import Miss, Part, Verdict, dtype_of, example, label
+from ._judge import Miss, Part, Verdict, example, label
 from ._problems import Problem
 from ._records import LIMITS
 
@@ -46,7 +46,7 @@ def _compare_numbers(problem: Problem, by_target: dict[str, list[Part]]) -> Verd
             groups[part.quantity, part.number][target] = part
     verdict = Verdict()
     for (quantity, number), parts in groups.items():
-        names, dtype = list(parts), dtype_of(problem, quantity)
+        names, dtype = list(parts), problem.precision(quantity, number)
         exact = parts[names[0]].exact
         if len(parts) < 2 or not exact.value.size:
             continue

@@ -21,7 +21,7 @@ def is_result(quantity: str) -> bool:
 
 @dataclass(frozen=True)
 class Call:
-    """A call, in NumPy arrays. Floats are held in float64, and are exact in `dtype`."""
+    """A call, in NumPy arrays. Floats are held in float64, and are exact in their dtypes."""
 
     function: str
     dtype: str
@@ -36,13 +36,18 @@ class Call:
     checks: Checks = "eager"
     #: The axis to split the arrays on, for the modes that use several devices.
     split: int | None = None
+    #: The float arrays whose dtype is not `dtype`.
+    other_dtypes: Mapping[str, str] = field(default_factory=dict)
+    #: Whether a mode that traces with unknown sizes is to be told them.
+    static_shapes: bool = False
 
     @property
     def signature(self) -> str:
         """Say what a compiled function depends on, so that calls which agree can share one."""
         kinds = [(name, array.shape, array.dtype.kind) for name, array in self.arrays.items()]
         settings = (self.options, self.quantities, list(self.tangents), self.checks, self.split)
-        return repr((self.function, self.dtype, kinds, settings))
+        dtypes = (self.dtype, self.other_dtypes)
+        return repr((self.function, dtypes, kinds, settings, self.static_shapes))
 
     def bind(self, function: Callable[..., Any]) -> Callable[..., Any]:
         """Return `function` as a function of the arrays alone, in their order."""

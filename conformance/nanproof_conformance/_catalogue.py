@@ -11,6 +11,7 @@ from ._cases import cases
 from ._dtypes import FLOAT32, FloatType
 from ._inputs import Batch, Shape, Source
 from ._layouts import Layout, long_row
+from ._mixes import mixes
 from ._problems import Problem, Samples
 from ._records import Record, Variant
 
@@ -21,10 +22,12 @@ FAMILIES = {
     "axes": "every axis, tuples of axes, and 0-d and empty arrays",
     "long": "rows of up to a million entries, along the first axis and the last",
     "large": "arrays of a million entries",
+    "mixed": "operands, temperatures and weights of different dtypes",
     "split": "arrays split between devices, by batch and by class",
 }
 
 _WIDTH = 5
+_MIXED_ROWS = 16
 _MILLION = 1_000_000
 #: What the rules allow a float32 row of a million entries.
 _LONG_ROW_ERROR = 1e-5
@@ -42,6 +45,8 @@ def problems(
         family = "rows" if first else "options"
         if family in families:
             yield from maker.rows(family, random_rows)
+        if "mixed" in families and (first or variant.also_by or variant.mixes_dtypes):
+            yield from maker.mixed()
         if first or variant.reshaped:
             for name in ("axes", "long", "large", "split"):
                 if name in families:
@@ -62,16 +67,18 @@ class _Maker:
     def _row(self, width: int) -> Shape:
         return (width,) if self.has_rows else ()
 
-    def _mixed(self, source: Source, width: int, random: int, special: int | None = None) -> Batch:
+    def _special_and_random(
+        self, source: Source, width: int, random: int, special: int | None = None
+    ) -> Batch:
         """Return `random` random samples and `special` special ones, or all the special ones."""
         if self.variant.draw is not None:
             return self.variant.draw(source, random // 2)
         operands, row = self.record.operands, self._row(width)
-        mixes = inputs.special_rows(source, operands, row)
+        specials = inputs.special_rows(source, operands, row)
         drawn = inputs.wide_rows(source, operands, (random, *row))
-        count = len(next(iter(mixes.values())))
+        count = len(next(iter(specials.values())))
         chosen = np.arange(count) if special is None else source.rng.integers(0, count, special)
-        return {name: np.concatenate([mixes[name][chosen], drawn[name]]) for name in operands}
+        return {name: np.concatenate([specials[name][chosen], drawn[name]]) for name in operands}
 
     def _samples(self, source: Source, batch: Batch, *, extend: bool = True) -> Samples:
         record, variant = self.record, self.variant
@@ -101,12 +108,16 @@ class _Maker:
         return Layout(chosen, np.arange(width) if self.has_rows else None)
 
     def rows(self, family: str, random: int) -> Iterator[Problem]:
-        source = self._source("rows")
+        special = None if family == "rows" else 2 * random
+        return self._rows(self._source("rows"), family, random, special)
+
+    def _rows(
+        self, source: Source, family: str, random: int, special: int | None
+    ) -> Iterator[Problem]:
         if self.variant.options.get("reduction", "none") != "none":
             yield from self._reduced(source, family)
             return
-        special = None if family == "rows" else 2 * random
-        samples = self._samples(source, self._mixed(source, _WIDTH, random, special))
+        samples = self._samples(source, self._special_and_random(source, _WIDTH, random, special))
         yield self._problem(family, "", samples, self._batched(samples))
 
     def _reduced(self, source: Source, family: str) -> Iterator[Problem]:
@@ -124,9 +135,25 @@ class _Maker:
         for index in range(calls):
             yield self._problem(family, f"batch {index}", samples, Layout(np.array(index)))
 
+    def mixed(self) -> Iterator[Problem]:
+        """Yield one short call of the variant once for each mix of dtypes."""
+        usual = next(self.rows("mixed", _MIXED_ROWS)).samples.arrays
+        floats = [name for name, array in usual.items() if array.dtype.kind == "f"]
+        for dtypes in mixes(floats, self.dtype):
+            # Numbers from the narrowest range are in range for every array.
+            narrowest = min([self.dtype, *dtypes.values()], key=lambda dtype: dtype.max)
+            source = replace(self._source("mixed"), dtype=narrowest)
+            *_, problem = self._rows(source, "mixed", _MIXED_ROWS, special=_MIXED_ROWS)
+            samples = problem.samples
+            for name, dtype in dtypes.items():
+                samples.arrays[name] = dtype.flush(dtype.round(samples.arrays[name]))
+            samples.other_dtypes = dtypes
+            title = ", ".join(f"{name} in {dtype.name}" for name, dtype in dtypes.items())
+            yield self._problem("mixed", title, samples, problem.layout)
+
     def _assorted(self) -> Samples:
         source = self._source("axes")
-        return self._samples(source, self._mixed(source, 6, 16, 8))
+        return self._samples(source, self._special_and_random(source, 6, 16, 8))
 
     def axes(self) -> Iterator[Problem]:
         record, samples = self.record, self._assorted()
@@ -165,7 +192,7 @@ class _Maker:
         batch = inputs.ordinary_rows(source, self.record.operands, (rows, distinct))
         if length < _MILLION:
             # Some rows hold special values, which a vector loop or another device must not lose.
-            special = self._mixed(source, distinct, 0, rows // 2)
+            special = self._special_and_random(source, distinct, 0, rows // 2)
             batch = {name: np.vstack([batch[name][rows // 2 :], special[name]]) for name in batch}
         for extra in self.variant.extras:
             extra(source, batch)

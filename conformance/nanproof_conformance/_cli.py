@@ -8,6 +8,7 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 
 from ._catalogue import FAMILIES
+from ._matrix import BACKEND_ALIASES
 from ._report import Report
 from ._reports import html, junit, support, text
 from ._runner import run
@@ -19,15 +20,19 @@ _WRITERS: dict[str, Callable[[Report], str]] = {
     "html": html.render,
 }
 _BAR_WIDTH = 30
+#: By option, what its other names stand for.
+_ALIASES = {"backend": BACKEND_ALIASES, "device": {"gpu": "cuda,mps"}}
 
 
 def _names(option: str) -> Callable[[str], list[str]]:
     def parse(value: str) -> list[str]:
-        names = [name.strip() for name in value.split(",")]
-        for name in names:
-            if (re.sub(r":\d+$", "", name) if option == "device" else name) not in CHOICES[option]:
-                choices = ", ".join(CHOICES[option])
+        names, aliases = [], _ALIASES.get(option, {})
+        for name in map(str.strip, value.split(",")):
+            kind = re.sub(r":\d+$", "", name) if option == "device" else name
+            if kind not in (known := [*CHOICES[option], *aliases]):
+                choices = ", ".join(known)
                 raise argparse.ArgumentTypeError(f"unknown name {name!r}; choose from {choices}")
+            names += [each + name[len(kind) :] for each in aliases.get(kind, kind).split(",")]
         return names
 
     return parse
@@ -58,12 +63,13 @@ def _parser() -> argparse.ArgumentParser:
     choose = parser.add_argument_group("selection", "Each takes names, separated by commas.")
     for option, names in CHOICES.items():
         listed = [f"{n} ({FAMILIES[n]})" for n in names] if option == "inputs" else names
+        aliases = [f"{alias} (for {meant})" for alias, meant in _ALIASES.get(option, {}).items()]
         choose.add_argument(
             f"--{option}",
             type=_names(option),
             action="extend",
             metavar="NAMES",
-            help=", ".join(listed),
+            help=", ".join([*listed, *aliases]),
         )
     add = parser.add_argument
     add("--full", action="store_true", help="run every mode, dtype, input and derivative")
@@ -124,7 +130,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
         return 0
     if options.load:
         try:
-            report = Report.from_json(options.load.read_text(encoding="utf-8"))
+            report = Report.from_json(options.load.read_bytes())
         except (OSError, ValueError) as error:
             parser.error(f"cannot load {options.load}: {error}")
     else:
@@ -134,7 +140,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
             report = run(selection, options.jobs, _ProgressBar())
         except KeyboardInterrupt:
             return 130
-        if all(result.status == "not run" for result in report.ours):
+        if not report.ran_anything:
             parser.error(_why_nothing_ran(report))
     for form, render in _WRITERS.items():
         if path := getattr(options, form):

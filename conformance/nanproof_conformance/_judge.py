@@ -57,11 +57,6 @@ def errors_in_units(got: Array, exact: Exact, dtype: FloatType) -> Array:
     return np.where(same | anything | (excused & ~np.isfinite(got)), 0.0, errors)
 
 
-def dtype_of(problem: Problem, quantity: str) -> FloatType:
-    dtype = problem.samples.dtype
-    return problem.record.result_dtype(dtype) if is_result(quantity) else dtype
-
-
 def label(problem: Problem, quantity: str, number: int) -> str:
     if is_result(quantity):
         return "value" if quantity == "value" else "forward derivative"
@@ -95,7 +90,7 @@ def _measure_part(
         share = problem.relative / LIMITS[quantity]
         readings = [r._replace(unit=np.fmax(r.unit, share * np.abs(r.value))) for r in readings]
     low, high, placed = _extremes(got, sources, readings[0].value.shape)
-    dtype = dtype_of(problem, quantity)
+    dtype = problem.precision(quantity, number)
     below, above = (
         np.min([errors_in_units(copy, exact, dtype) for exact in readings], axis=0)
         for copy in (low, high)
@@ -152,7 +147,8 @@ def judge(problem: Problem, outcome: Outcome, parts: list[Part | Miss]) -> Verdi
             continue
         quantity, worst = part.quantity, float(part.errors.max(initial=0))
         verdict.errors[quantity] = max(verdict.errors.get(quantity, 0), worst)
-        got, wanted = outcome.dtypes[quantity][part.number], dtype_of(problem, quantity).name
+        got = outcome.dtypes[quantity][part.number]
+        wanted = problem.dtype(quantity, part.number).name
         if got != wanted:
             name = label(problem, quantity, part.number)
             verdict.misses.append(Miss(quantity, f"the {name} is {got}, not {wanted}"))

@@ -11,7 +11,8 @@ from ._calls import QUANTITIES
 
 _ROWS = ("cases", "rows")
 _OPTIONS = (*_ROWS, "options")
-_UNSPLIT = (*_OPTIONS, "axes", "long", "large")
+_UNSPLIT = (*_OPTIONS, "axes", "long", "large", "mixed")
+_ROWS_AND_MIXED = ("rows", "mixed")
 _VALUES = ("value",)
 _FIRST_ORDER = ("value", "reverse")
 _KERNELS = "NANPROOF_KERNELS"
@@ -33,6 +34,16 @@ class Mode:
     ranks: int = 1
     #: Whether it splits arrays between two CPU devices, and so runs those inputs alone.
     splits: bool = False
+    #: Whether one process saves each function, and another loads and runs it.
+    reloads: bool = False
+    #: Whether every array but the first is a constant. It then runs only the calls that
+    #: differentiate by one of those.
+    watches_constants: bool = False
+
+    @property
+    def takes_any_function(self) -> bool:
+        """Say whether it can run a user's function, in the user's process."""
+        return not (self.environment or self.splits or self.reloads or self.watches_constants)
 
     def can_run(self, family: str) -> bool:
         return "split" in self.in_float32 if family == "split" else not self.splits
@@ -86,21 +97,28 @@ _TORCH_MODES = (
     *_eager(),
     Mode("compile", quantities=_FIRST_ORDER),  # it has no second backward pass
     Mode("export"),
+    Mode("reloaded", ("rows",), quantities=_FIRST_ORDER, reloads=True),
     Mode("vmap", _OPTIONS, ("rows",)),
     _split("dtensor", _LOOPBACK, ranks=2),
 )
 _JAX_MODES = (
-    Mode("eager", _UNSPLIT, ("rows",), by_default=True),
+    Mode("eager", _UNSPLIT, _ROWS_AND_MIXED, by_default=True),
     # This is the formula jitted, so its higher derivatives are left to the next mode.
     Mode("kernels-off", quantities=_FIRST_ORDER, environment={_KERNELS: "off"}),
-    Mode("jit", (*_OPTIONS, "long", "large"), ("rows",)),
+    Mode("jit", (*_OPTIONS, "long", "large"), ("rows",), by_default=True),
     Mode("vmap", quantities=_FIRST_ORDER),
+    # Only a large array reaches a kernel in a traced function.
+    Mode("reloaded", ("large",), quantities=_FIRST_ORDER, reloads=True),
     _split("sharded", _TWO_HOSTS),
     _split("explicit-mesh", _TWO_HOSTS),
 )
 _TENSORFLOW_MODES = (
-    *_eager(("rows",)),
-    Mode("function", _OPTIONS, quantities=_FIRST_ORDER),
+    *_eager(_ROWS_AND_MIXED),
+    Mode("function", (*_OPTIONS, "mixed"), quantities=_FIRST_ORDER, by_default=True),
+    Mode("constants", ("rows", "options"), quantities=_FIRST_ORDER, watches_constants=True),
+    Mode("closure", ("rows", "options"), quantities=_FIRST_ORDER, watches_constants=True),
+    Mode("reloaded", ("rows",), quantities=(*_FIRST_ORDER, "second"), reloads=True),
+    Mode("reloaded-plain", ("rows",), quantities=_FIRST_ORDER, reloads=True),
     Mode("xla"),
     Mode("session", quantities=_FIRST_ORDER),
     _split("distribute", {}),
@@ -118,6 +136,9 @@ FRAMEWORKS = {
         _host_library("dask", "dask", (Mode("lazy", (*_ROWS, "split"), (), _VALUES),)),
     )
 }
+
+#: Other names for a backend.
+BACKEND_ALIASES = {"tf": "tensorflow"}
 
 # Neither JAX nor TensorFlow may claim a whole card, since several workers share it.
 _SHARED_CARD = {"XLA_PYTHON_CLIENT_PREALLOCATE": "false", "TF_FORCE_GPU_ALLOW_GROWTH": "true"}

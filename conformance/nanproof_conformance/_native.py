@@ -5,7 +5,7 @@ from math import sqrt
 import numpy as np
 
 from ._dtypes import Array
-from ._judge import Miss, Part, dtype_of, explain
+from ._judge import Miss, Part, explain
 from ._problems import Problem
 from ._records import LIMITS
 
@@ -42,7 +42,8 @@ def grade(
         off = part.errors > LIMITS[part.quantity]
         reasons, want = _conventions(problem, part, wanted), part.exact.value
         with np.errstate(all="ignore"):
-            slack = sqrt(dtype_of(problem, part.quantity).eps) * np.maximum(np.abs(want), 1)
+            eps = problem.precision(part.quantity, part.number).eps
+            slack = sqrt(eps) * np.maximum(np.abs(want), 1)
             near = np.isfinite(want) & (np.abs(part.got - want) <= slack)
         defined = off & (reasons == "")
         marks = {"wrong": defined & ~near, "inexact": defined & near, "differs": off & ~defined}

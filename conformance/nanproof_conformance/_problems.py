@@ -27,6 +27,8 @@ class Samples:
     cotangent: Array
     tangents: Batch
     counts: list[int] | None = None
+    #: The float arrays that have another dtype. `dtype` is then what the operands promote to.
+    other_dtypes: Mapping[str, FloatType] = field(default_factory=dict)
     _readings: list[list[Answer]] = field(default_factory=list, repr=False)
     _wanted: frozenset[str] = frozenset()
 
@@ -111,6 +113,21 @@ class Problem:
             {name: layout.place(tangent) for name, tangent in samples.tangents.items()},
             self.checks,
             self.split,
+            {name: dtype.name for name, dtype in samples.other_dtypes.items()},
+        )
+
+    def dtype(self, quantity: str, number: int) -> FloatType:
+        """Return the dtype that one part of a quantity has to have."""
+        samples = self.samples
+        if is_result(quantity):
+            return self.record.result_dtype(samples.dtype)
+        return samples.other_dtypes.get([*samples.tangents][number], samples.dtype)
+
+    def precision(self, quantity: str, number: int) -> FloatType:
+        """Return the format that a part is judged in. A gradient is no finer than its call."""
+        own = self.dtype(quantity, number)
+        return (
+            own if is_result(quantity) or own.eps > self.samples.dtype.eps else self.samples.dtype
         )
 
     def form(self, quantity: str, number: int) -> Array:
@@ -129,10 +146,15 @@ class Problem:
         if self.given is not None:
             shape = self.form(quantity, number).shape
             return [Exact(*(array.reshape(shape) for array in self.given[quantity][number]))]
-        return [
+        readings = [
             Exact(*map(np.stack, zip(*(a.quantities[quantity][number] for a in each), strict=True)))
             for each in self.samples.readings(wanted)
         ]
+        if is_result(quantity):
+            return readings
+        # The oracle counts in the call's eps, and an operand's gradient may be narrower.
+        coarser = self.precision(quantity, number).eps / self.samples.dtype.eps
+        return [exact._replace(unit=exact.unit * coarser) for exact in readings]
 
     def describe(self, index: int) -> str:
         """Write one sample as a call."""

@@ -7,7 +7,7 @@ import sys
 import tempfile
 import threading
 import time
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack, closing, suppress
 from pathlib import Path
 from typing import Any
 
@@ -26,12 +26,12 @@ class CrashError(Exception):
 class Worker:
     """The process that runs a target's calls, or one process for each of its ranks."""
 
-    def __init__(self, target: Target) -> None:
-        self._stack = ExitStack()
+    def __init__(self, target: Target, role: str = "run") -> None:
+        self._stack, self._role = ExitStack(), role
         self._folder = Path(self._stack.enter_context(tempfile.TemporaryDirectory()))
         self._log = self._stack.enter_context((self._folder / "log").open("wb"))
         self._processes = [self._start(target, rank) for rank in range(target.mode.ranks)]
-        self.devices: list[str] = self._exchange(None)
+        self.devices: list[str] = self._exchange()
 
     def _start(self, target: Target, rank: int) -> "subprocess.Popen[bytes]":
         environment = {"TF_CPP_MIN_LOG_LEVEL": "2", **os.environ, **target.environment()}
@@ -45,27 +45,27 @@ class Worker:
         command = [sys.executable, "-P", "-m", f"{__package__}._worker"]
         environment["PYTHONPATH"] = os.pathsep.join(_import_path())
         return subprocess.Popen(
-            [*command, target.framework.name, target.mode.name, target.place],
+            [*command, target.framework.name, target.mode.name, target.place, self._role],
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             stderr=self._log,
             env=environment,
         )
 
-    def run(self, call: Call) -> Outcome:
-        outcome: Outcome = self._exchange(call)
+    def run(self, call: Call, *details: object) -> Outcome:
+        outcome: Outcome = self._exchange(call, *details)
         return outcome
 
-    def _exchange(self, call: Call | None) -> Any:
-        """Send a call, if any, to every rank, and return the reply of the first."""
+    def _exchange(self, *request: object) -> Any:
+        """Send a request, if any, to every rank, and return the reply of the first."""
         deadline = time.monotonic() + _PATIENCE_SECONDS
         watchdog = threading.Timer(_PATIENCE_SECONDS, self._kill)
         watchdog.daemon = True
         watchdog.start()
         pipes: list[Any] = self._processes
         try:
-            for process in pipes if call else ():
-                pickle.dump(call, process.stdin, pickle.HIGHEST_PROTOCOL)
+            for process in pipes if request else ():
+                pickle.dump(request, process.stdin, pickle.HIGHEST_PROTOCOL)
                 process.stdin.flush()
             replies = [pickle.load(process.stdout) for process in pipes]
         except (EOFError, OSError, pickle.UnpicklingError):
@@ -93,6 +93,29 @@ class Worker:
         for process in self._processes:
             with suppress(OSError), process:
                 pass  # leaving the block closes its pipes and waits for it
+        self._stack.close()
+
+
+class RoundTrip:
+    """Two workers: one saves each function, and one that cannot import nanproof runs it."""
+
+    def __init__(self, target: Target) -> None:
+        with ExitStack() as stack:
+            self._saver = stack.enter_context(closing(Worker(target, "save")))
+            self._loader = stack.enter_context(closing(Worker(target, "load")))
+            self._stack = stack.pop_all()
+
+    def run(self, call: Call) -> Outcome:
+        with tempfile.TemporaryDirectory() as folder:
+            path = Path(folder, "saved")
+            try:
+                saving = self._saver.run(call, path)
+                return saving if saving.fault or saving.not_run else self._loader.run(call, path)
+            except CrashError:
+                self.close()
+                raise
+
+    def close(self) -> None:
         self._stack.close()
 
 

@@ -31,6 +31,8 @@ class Variant:
     draw: Callable[[Source, int], Batch] | None = None
     #: Whether to run it on other axes and on long rows too, as the first variant always is.
     reshaped: bool = False
+    #: Whether to run it with mixed dtypes too, as the first and those with `also_by` always are.
+    mixes_dtypes: bool = False
     #: The mode of `nanproof.checks` to call it under.
     checks: Checks = "eager"
 
@@ -81,7 +83,9 @@ _INDICES = Variant("indices", _UNREDUCED, (inputs.labels,))
 _SOFT = Variant("probabilities", _UNREDUCED, (inputs.soft_labels,), also_by=("target",))
 _BAD_LABELS = Variant("bad labels, unchecked", _UNREDUCED, (inputs.bad_labels,), checks="off")
 _WEIGHTED_LABELS = (inputs.labels, inputs.sample_weights)
-_WEIGHTED_MEAN = Variant("weighted mean", {**_CLASS_WEIGHT, "reduction": "mean"}, _WEIGHTED_LABELS)
+_WEIGHTED_MEAN = Variant(
+    "weighted mean", {**_CLASS_WEIGHT, "reduction": "mean"}, _WEIGHTED_LABELS, mixes_dtypes=True
+)
 _SUMMED = Variant("sum", {"reduction": "sum"}, (inputs.labels,))
 
 _SQUARE = partial(inputs.heads, queries=3, keys=3)

@@ -4,10 +4,11 @@ import json
 from collections import Counter, defaultdict
 from collections.abc import Callable, Hashable, Iterable
 from dataclasses import asdict, dataclass, field
-from typing import Any, TypeVar
+from typing import TypeVar
 
 from ._judge import Miss
 from ._native import GRADES
+from ._typed_json import typed
 
 #: Raised when an older reader could misread the file. Adding a key does not raise it.
 FORMAT = 1
@@ -19,6 +20,11 @@ AGREEMENT = "agreement"
 STATUSES = ("failed", "expected", "passed", "not run")
 
 _Key = TypeVar("_Key", bound=Hashable)
+
+
+@dataclass
+class _Header:
+    format: int
 
 
 @dataclass
@@ -41,6 +47,11 @@ class Result:
     @property
     def backend(self) -> str:
         return self.target.partition("/")[0]
+
+    @property
+    def reason(self) -> str:
+        """Say why it did not pass."""
+        return self.notes[0].message if self.notes else self.status
 
     @property
     def is_native(self) -> bool:
@@ -74,6 +85,10 @@ class Report:
     def failures(self) -> list[Result]:
         return [result for result in self.ours if result.status == "failed"]
 
+    @property
+    def ran_anything(self) -> bool:
+        return any(result.status != "not run" for result in self.ours)
+
     def worst_errors(self) -> dict[tuple[str, str], dict[str, float]]:
         """Return each function's and dtype's largest errors against the oracle, by quantity."""
         worst: dict[tuple[str, str], dict[str, float]] = defaultdict(dict)
@@ -92,25 +107,26 @@ class Report:
         return json.dumps(data, allow_nan=False) + "\n"
 
     @classmethod
-    def from_json(cls, text: str) -> "Report":
-        """Read a report that this or an earlier release wrote."""
+    def from_json(cls, text: str | bytes) -> "Report":
+        """Read a report that this or an earlier release wrote, or raise a ValueError."""
         try:
             data = json.loads(text)
-            if data["format"] > FORMAT:
-                raise ValueError(f"it has format {data['format']}, and this release reads {FORMAT}")
-            results = [
-                _build(Result, row, notes=[Miss(**note) for note in row["notes"]])
-                for row in data["results"]
-            ]
-            report: Report = _build(cls, data, results=results)
-        except (KeyError, TypeError, json.JSONDecodeError) as error:
-            raise ValueError(f"it is not a conformance report ({error!r})") from None
+            version = typed(_Header, data).format
+            if version > FORMAT:
+                raise ValueError(f"it has format {version}, and this release reads {FORMAT}")
+            report = typed(cls, data)
+        except (TypeError, json.JSONDecodeError, UnicodeDecodeError) as error:
+            raise ValueError(f"it is not a conformance report: {error}") from None
+        for number, result in enumerate(report.results):
+            known = (*GRADES, "not run") if result.is_native else STATUSES
+            if result.status not in known:
+                raise ValueError(
+                    f"results[{number}] has the unknown status {result.status!r}, "
+                    f"which is none of {', '.join(known)}"
+                )
+        if not report.ran_anything:
+            raise ValueError("it has no results of any check that ran")
         return report
-
-
-def _build(kind: Any, data: dict[str, Any], **replaced: Any) -> Any:
-    known = {name: value for name, value in data.items() if name in kind.__dataclass_fields__}
-    return kind(**known | replaced)
 
 
 def as_number(error: float | None) -> float:

@@ -20,7 +20,7 @@ from ._known import settle
 from ._matrix import DEVICES, FRAMEWORKS, NATIVE, Framework, Target
 from ._native import grade
 from ._problems import Problem
-from ._process import CrashError, Worker
+from ._process import CrashError, RoundTrip, Worker
 from ._records import LIMITS
 from ._report import AGREEMENT, Report, Result
 from ._selection import CHOICES, Selection
@@ -31,7 +31,7 @@ _DISTRIBUTIONS = (
 )
 #: After this many crashes a target is given up.
 _CRASHES = 3
-_SLOWEST = ("torch/compile", "jax/")
+_SLOWEST = ("torch/compile", "jax/", "tensorflow/function", "tensorflow/reloaded")
 
 #: Is told how many calls are done, out of how many.
 Progress = Callable[[int, int], None]
@@ -141,7 +141,8 @@ class _Run:
 
     def _run_target(self, target: Target, problems: list[Problem]) -> list[Result]:
         results, crashes = [], 0
-        worker: Worker | None = None
+        worker: Worker | RoundTrip | None = None
+        start = RoundTrip if target.mode.reloads else Worker
         try:
             for problem in problems:
                 if self.stopping.is_set():
@@ -151,7 +152,7 @@ class _Run:
                 outcome = Outcome(not_run="the worker keeps crashing")
                 if crashes < _CRASHES:
                     try:
-                        worker = worker or Worker(target)
+                        worker = worker or start(target)
                         outcome = worker.run(problem.call(quantities))
                     except CrashError as crash:
                         # One that cannot even start will do no better a second time.

@@ -85,6 +85,8 @@ class Selection:
 
         def belongs(problem: Problem) -> bool:
             family, in_float32 = problem.family, problem.samples.dtype == FLOAT32
+            if mode.watches_constants and len(problem.samples.tangents) < 2:
+                return False
             if self.inputs and (self.dtype or in_float32):
                 return mode.can_run(family)
             return family in (mode.in_float32 if self.dtype or in_float32 else mode.in_other_dtypes)

@@ -1,20 +1,26 @@
 """Check a user's own function for agreement between backends and modes."""
 
 from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
 from . import _backends
 from ._attempt import attempt
+from ._backends.base import Function
 from ._calls import Call, Outcome
 from ._dtypes import FLOAT_TYPES, Array
 from ._inputs import Source
-from ._matrix import FRAMEWORKS, Mode
+from ._matrix import BACKEND_ALIASES, FRAMEWORKS, Target
+from ._standard import Standard
 
 _FIRST_ORDER = ("value", "reverse")
-#: The default tolerance, in units of the result's eps.
-_EPS_ALLOWED = 64
+_TRACES_UNKNOWN_SIZES = "tensorflow/function"
+_SIZES_ADVICE = (
+    "this mode traces with unknown sizes, so `x.shape` holds None, and it passes once they are "
+    "known. Do without the sizes, or pass static_shapes=True."
+)
 
 
 def assert_conformant(
@@ -27,6 +33,8 @@ def assert_conformant(
     allow_nan: bool = False,
     rtol: float | None = None,
     atol: float | None = None,
+    static_shapes: bool = False,
+    allow_infinite_gradients: bool = False,
 ) -> None:
     """Assert that a function gives the same values and gradients on every backend and mode.
 
@@ -36,14 +44,15 @@ def assert_conformant(
     Parameters
     ----------
     fn : callable
-        Takes one array for each input and returns one array. Write it on nanproof's functions
-        and `nanproof.array_namespace`.
+        Takes one array for each input and returns an array, or a tuple or list of arrays, of
+        which each is checked on its own. Write it on nanproof's functions and
+        `nanproof.array_namespace`.
     *inputs : array_like
         NumPy arrays, lists or numbers. Floats are rounded to `dtype` and differentiated by.
         Integers and booleans are passed as they are.
     backends : sequence of str, optional
-        Of "numpy", "torch", "jax", "tensorflow", "array-api-strict" and "dask". By default,
-        those of the first four that are installed.
+        Of "numpy", "torch", "jax", "tensorflow" (or "tf"), "array-api-strict" and "dask". By
+        default, those of the first four that are installed.
     modes : sequence of str, optional
         Of "eager", "compile", "export", "vmap", "jit", "function", "xla", "session" and "lazy".
         By default, all that each backend has. "compile" takes some seconds, and clears the
@@ -57,11 +66,17 @@ def assert_conformant(
     rtol, atol : float, optional
         The tolerance of finite entries. By default `rtol` is 64 eps, and `atol` is `rtol` times
         the largest finite entry of the array. Infinities have to match exactly.
+    static_shapes : bool
+        Whether the mode "function" traces with the inputs' sizes. By default they are unknown,
+        as in a model that takes any batch.
+    allow_infinite_gradients : bool
+        Whether to accept an infinite gradient on which all backends agree.
 
     Raises
     ------
     AssertionError
-        Naming each backend and mode that raised, gave a NaN or differed, and the first entry.
+        Naming each backend and mode that raised, differed, or gave a NaN or an infinite
+        gradient, and the first such entry.
     ValueError
         If a name is unknown, or the selection runs nothing.
 
@@ -75,29 +90,73 @@ def assert_conformant(
         raise TypeError("assert_conformant needs at least one input for `fn`")
     arrays = {f"inputs[{n}]": _as_array(given, dtype, n) for n, given in enumerate(inputs)}
     varied = {name: x for name, x in arrays.items() if gradients and x.dtype.kind == "f"}
-    outcomes: dict[str, Outcome] = {}
-    result: Array | None = None
-    for name, mode in _targets(backends, modes):
-        backend = _backends.load(name)(mode.name, "cpu")
-        call = Call("fn", dtype, arrays, {}, tuple(arrays), ("value",), np.zeros(()), {})
-        if result is None:
-            # The weights of the gradient need the shape of the result.
-            outcome = attempt(backend, call, fn)
-            result = outcome.arrays["value"][0] if outcome.arrays else None
-        if result is not None:
-            if varied and result.dtype.kind == "f" and "reverse" in mode.quantities:
-                weights = Source(np.random.default_rng(0), FLOAT_TYPES[dtype]).directions(
-                    result.shape
-                )
-                call = Call("fn", dtype, arrays, {}, tuple(arrays), _FIRST_ORDER, weights, varied)
-            outcome = attempt(backend, call, fn)
-        if not outcome.not_run:
-            outcomes[f"{name}/{mode.name}"] = outcome
-    if not outcomes:
-        raise ValueError(f"no installed backend runs {backends=}, {modes=} and {dtype=}")
-    if complaints := list(_complaints(outcomes, list(varied), allow_nan, rtol, atol)):
+    call = Call("fn", dtype, arrays, {}, tuple(arrays), ("value",), np.zeros(()), varied)
+    call = replace(call, static_shapes=static_shapes)
+    targets, results = dict(_targets(backends, modes)), _Results(fn)
+    standard = Standard(list(varied), allow_nan, allow_infinite_gradients, rtol, atol)
+    complaints: list[str] = []
+    for index, function in enumerate(results):
+        outcomes = _outcomes(function, call, targets)
+        if not outcomes:
+            raise ValueError(f"no installed backend runs {backends=}, {modes=} and {dtype=}")
+        found = list(standard.complaints(outcomes))
+        if not static_shapes and _TRACES_UNKNOWN_SIZES in dict(found):
+            traced = {_TRACES_UNKNOWN_SIZES: targets[_TRACES_UNKNOWN_SIZES]}
+            outcomes |= _outcomes(function, replace(call, static_shapes=True), traced)
+            if _TRACES_UNKNOWN_SIZES not in dict(standard.complaints(outcomes)):
+                found.append((_TRACES_UNKNOWN_SIZES, _SIZES_ADVICE))
+        complaints += [f"{target}{results.label(index)}: {words}" for target, words in found]
+    if complaints:
         title = f"{getattr(fn, '__name__', 'fn')} is not conformant:"
         raise AssertionError("\n  ".join([title, *complaints]))
+
+
+class _Results:
+    """Takes apart a function that may return several arrays. Its first run shows how many."""
+
+    def __init__(self, fn: Function) -> None:
+        self._fn = fn
+        self._count: int | None = None
+
+    def __iter__(self) -> Iterator[Function]:
+        yield self._only(0)
+        yield from map(self._only, range(1, self._count or 1))
+
+    def label(self, index: int) -> str:
+        return f", result[{index}]" if (self._count or 1) > 1 else ""
+
+    def _only(self, index: int) -> Function:
+        def only(*arrays: Any) -> Any:
+            returned = self._fn(*arrays)
+            results = returned if isinstance(returned, tuple | list) and returned else [returned]
+            if self._count is None:
+                self._count = len(results)
+            if len(results) != self._count:
+                raise ValueError(f"`fn` gave {len(results)} results, but {self._count} before")
+            return results[index]
+
+        return only
+
+
+def _outcomes(function: Function, call: Call, targets: dict[str, Target]) -> dict[str, Outcome]:
+    """Make the call on each target that can, with its gradients where there are any."""
+    outcomes = {}
+    result: Array | None = None
+    for name, target in targets.items():
+        backend, own = _backends.load(target.framework.name)(target.mode.name, "cpu"), call
+        if result is None:
+            # The weights of the gradient need the shape of the result.
+            outcome = attempt(backend, call, function)
+            result = outcome.arrays["value"][0] if outcome.arrays else None
+        if result is not None:
+            if call.tangents and result.dtype.kind == "f" and "reverse" in target.mode.quantities:
+                source = Source(np.random.default_rng(0), FLOAT_TYPES[call.dtype])
+                weights = source.directions(result.shape)
+                own = replace(call, quantities=_FIRST_ORDER, cotangent=weights)
+            outcome = attempt(backend, own, function)
+        if not outcome.not_run:
+            outcomes[name] = outcome
+    return outcomes
 
 
 def _check_names(argument: str, given: Sequence[str], choices: Sequence[str]) -> None:
@@ -117,13 +176,14 @@ def _as_array(given: Any, dtype: str, position: int) -> Array:
 
 def _targets(
     backends: Sequence[str] | None, modes: Sequence[str] | None
-) -> Iterator[tuple[str, Mode]]:
-    # The other modes need a process, or devices, of their own.
+) -> Iterator[tuple[str, Target]]:
     usable = {
-        name: [mode for mode in framework.modes if not (mode.environment or mode.splits)]
+        name: [mode for mode in framework.modes if mode.takes_any_function]
         for name, framework in FRAMEWORKS.items()
     }
-    _check_names("backends", backends or (), list(usable))
+    _check_names("backends", backends or (), [*usable, *BACKEND_ALIASES])
+    if backends is not None:
+        backends = [BACKEND_ALIASES.get(name, name) for name in backends]
     _check_names("modes", modes or (), list({m.name: 0 for own in usable.values() for m in own}))
     for name, framework in FRAMEWORKS.items():
         if backends is not None and name in backends and not framework.is_installed:
@@ -131,53 +191,5 @@ def _targets(
         if framework.is_installed and (
             framework.has_natives if backends is None else name in backends
         ):
-            yield from ((name, m) for m in usable[name] if modes is None or m.name in modes)
-
-
-def _first(marked: Array) -> tuple[tuple[int, ...], str]:
-    index = tuple(int(i) for i in np.argwhere(marked)[0])
-    count = int(marked.sum())
-    place = f" at {list(index)}" if index else ""
-    return index, place + (f" and {count - 1} more" if count > 1 else "")
-
-
-def _complaints(
-    outcomes: dict[str, Outcome],
-    varied: list[str],
-    allow_nan: bool,
-    rtol: float | None,
-    atol: float | None,
-) -> Iterator[str]:
-    references: dict[str, tuple[str, Array, str]] = {}
-    for target, outcome in outcomes.items():
-        if outcome.fault:
-            yield f"{target}: {outcome.fault}"
-            continue
-        labels = {"value": ["the value"], "reverse": [f"the gradient by {x}" for x in varied]}
-        for quantity, parts in outcome.arrays.items():
-            for label, got, dtype in zip(
-                labels[quantity], parts, outcome.dtypes[quantity], strict=True
-            ):
-                # The default integer differs by framework.
-                kind = "integer" if got.dtype.kind in "iu" else dtype
-                other, want, other_kind = references.setdefault(label, (target, got, kind))
-                if not allow_nan and np.isnan(got).any():
-                    yield f"{target}: {label} is NaN{_first(np.isnan(got))[1]}"
-                elif (got.shape, kind) != (want.shape, other_kind):
-                    forms = f"{kind} {got.shape}, but {other_kind} {want.shape}"
-                    yield f"{target}: {label} is {forms} on {other}"
-                elif (differs := _differs(got, want, dtype, rtol, atol)).any():
-                    index, place = _first(differs)
-                    values = f"{got[index]!s}, but {want[index]!s}"
-                    yield f"{target}: {label} differs{place}: {values} on {other}"
-
-
-def _differs(got: Array, want: Array, dtype: str, rtol: float | None, atol: float | None) -> Array:
-    if dtype not in FLOAT_TYPES:
-        return np.asarray(got != want)
-    got, want = got.astype(np.float64), want.astype(np.float64)
-    rtol = _EPS_ALLOWED * FLOAT_TYPES[dtype].eps if rtol is None else rtol
-    if atol is None:
-        atol = max(rtol * np.abs(want[np.isfinite(want)]).max(initial=0), FLOAT_TYPES[dtype].tiny)
-    with np.errstate(all="ignore"):
-        return np.asarray(~np.isclose(got, want, rtol, atol, equal_nan=True))
+            chosen = [mode for mode in usable[name] if modes is None or mode.name in modes]
+            yield from ((f"{name}/{mode.name}", Target(framework, mode)) for mode in chosen)

@@ -66,8 +66,53 @@ def test_a_nan_has_to_be_allowed():
 
 
 def test_a_result_that_is_no_array_is_named():
-    with pytest.raises(AssertionError, match="the value is a tuple"):
-        assert_conformant(lambda x: (x, x), LOGITS, backends=["numpy"])
+    with pytest.raises(AssertionError, match="the value is a dict"):
+        assert_conformant(lambda x: {"x": x}, LOGITS, backends=["numpy"])
+
+
+def test_each_of_several_results_is_checked():
+    pytest.importorskip("torch")
+
+    def several(x):
+        return nf.softmax(x), x > 0, nf.array_namespace(x).sqrt(x)
+
+    assert_conformant(several, [1.0, 2.0], backends=["numpy", "torch"], modes=["eager", "vmap"])
+    with pytest.raises(AssertionError) as failure:
+        assert_conformant(several, [1.0, -2.0], **TORCH)
+    assert "torch/eager, result[2]: the value is NaN at [1]" in str(failure.value)
+    assert "result[0]" not in str(failure.value)
+
+
+def test_the_number_of_results_has_to_agree():
+    pytest.importorskip("torch")
+    with pytest.raises(AssertionError, match=r"torch/eager.*gave 2 results, but 1 before"):
+        assert_conformant(lambda x: x if isinstance(x, np.ndarray) else (x, x), LOGITS, **TORCH)
+
+
+def test_an_infinite_gradient_has_to_be_allowed():
+    pytest.importorskip("torch")
+
+    def root(x):
+        return nf.array_namespace(x).sqrt(x)
+
+    with pytest.raises(AssertionError, match=r"gradient by inputs\[0\] is infinite at \[1\]"):
+        assert_conformant(root, [1.0, 0.0], **TORCH)
+    assert_conformant(root, [1.0, 0.0], allow_infinite_gradients=True, **TORCH)
+
+
+def test_unknown_sizes_are_blamed_only_where_they_are_the_cause():
+    pytest.importorskip("tensorflow")
+    traced = {"backends": ["tf"], "modes": ["function"]}
+
+    def by_length(x):
+        return nf.softmax(x) / x.shape[-1]
+
+    with pytest.raises(AssertionError, match=r"unknown sizes.*static_shapes=True"):
+        assert_conformant(by_length, LOGITS, **traced)
+    assert_conformant(by_length, LOGITS, static_shapes=True, **traced)
+    with pytest.raises(AssertionError, match="is NaN") as failure:
+        assert_conformant(nf.xlogx, [-1.0], **traced)
+    assert "unknown sizes" not in str(failure.value)
 
 
 @pytest.mark.parametrize(

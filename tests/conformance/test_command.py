@@ -12,7 +12,7 @@ import pytest
 
 import nanproof
 from nanproof.__main__ import main
-from nanproof_conformance import _matrix
+from nanproof_conformance import _cli, _matrix
 from nanproof_conformance._records import RECORDS, TOOLS
 from nanproof_conformance._report import Report
 from nanproof_conformance._reports import html, support
@@ -53,7 +53,8 @@ def test_the_module_runs_from_any_folder(tmp_path):
     [
         ("--backend pytorch", "choose from numpy, torch"),
         ("--function softmax,sofmax", "unknown name 'sofmax'"),
-        ("--device gpu", "choose from cpu, cuda"),
+        ("--device npu", "choose from cpu, cuda"),
+        ("--backend numpy --device gpu --function sqrt", "devices not found: cuda, mps"),
         ("--seed -1", "whole number"),
         ("--json missing/report.json", "cannot write"),
         ("--load missing.json", "cannot load"),
@@ -68,6 +69,27 @@ def test_bad_usage_exits_2_and_says_what_would_work(capsys, options, words):
         main(["conformance", *options.split()])
     assert stop.value.code == 2
     assert words in capsys.readouterr().err
+
+
+def test_tf_and_gpu_stand_for_their_longer_names():
+    options = _cli._parser().parse_args(["--backend", "tf,jax", "--device", "cpu,gpu:1"])
+    assert (options.backend, options.device) == (["tensorflow", "jax"], ["cpu", "cuda:1", "mps:1"])
+
+
+def test_the_default_run_compiles():
+    def modes(backend):
+        return {mode.name for mode in Selection().modes(_matrix.FRAMEWORKS[backend])}
+
+    assert "jit" in modes("jax")
+    assert "function" in modes("tensorflow")
+
+
+def test_a_run_ends_with_a_summary_and_a_command_that_works(conformance):
+    verdict, checked, advice = conformance(f"{SMALL} --inputs rows").output.splitlines()[-3:]
+    assert verdict.startswith("PASSED: 1 passed")
+    assert checked == "Checked 1 function in float32 on numpy (cpu)."
+    longer = conformance(advice.partition("nanproof conformance")[2])
+    assert len(longer.report.results) > 1
 
 
 def test_a_missing_framework_is_named_and_never_passed(conformance, monkeypatch):
@@ -131,7 +153,9 @@ def test_reports_carry_a_failure_with_its_text_escaped(conformance, plant, tmp_p
     assert {"numpy", "mpmath", "python"} <= set(saved["versions"])
 
     suite = ElementTree.parse(xml).find("testsuite")
-    assert (suite.get("tests"), suite.get("failures")) == ("2", "1")
+    assert [suite.get(count) for count in ("tests", "failures", "errors")] == ["2", "1", "0"]
+    assert all("errors" in each.attrib for each in ElementTree.parse(xml).iter("testsuite"))
+    assert run.output.endswith(f"{run.report.failures[0].repeat}\n")
     assert '<script>"&' in suite.find(".//failure").get("message")
 
     parsed = Page(page.read_text(encoding="utf-8"))
@@ -154,6 +178,41 @@ def test_a_report_of_the_first_format_still_opens(capsys):
 def test_any_other_file_is_refused(text):
     with pytest.raises(ValueError, match=r"format 99|not a conformance report"):
         Report.from_json(text)
+
+
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
+def test_a_report_opens_in_another_encoding_and_with_added_keys(tmp_path, encoding):
+    data = json.loads(FIXTURE.read_text())
+    notes = [note for result in data["results"] for note in result["notes"]]
+    for record in (data, data["results"][0], notes[0]):
+        record["added"] = [1]
+    (path := tmp_path / "report.json").write_text(json.dumps(data), encoding)
+    assert main(["conformance", "--load", str(path)]) == 0
+    assert Report.from_json(path.read_bytes()) == Report.from_json(FIXTURE.read_bytes())
+
+
+@pytest.mark.parametrize(
+    ("of_report", "of_result", "cause"),
+    [
+        ({"results": []}, {}, "no results"),
+        ({}, {"status": "not run"}, "no results"),
+        ({}, {"status": "FAILED"}, "results[0] has the unknown status 'FAILED'"),
+        ({}, {"status": "wrong"}, "unknown status 'wrong'"),
+        ({"format": "1"}, {}, "format is '1', not a whole number"),
+        ({"seconds": None}, {}, "seconds is None, not a number"),
+        ({"versions": []}, {}, "versions is [], not an object"),
+        ({}, {"errors": {"value": "0"}}, "results[0].errors['value'] is '0', not a number"),
+        ({}, {"notes": [{"quantity": "value"}]}, "results[0].notes[0] has no 'message'"),
+    ],
+)
+def test_an_unusable_report_exits_2_with_the_cause(tmp_path, capsys, of_report, of_result, cause):
+    data = json.loads(FIXTURE.read_text())
+    data |= {"results": [data["results"][0] | of_result]} | of_report
+    (path := tmp_path / "report.json").write_text(json.dumps(data))
+    with pytest.raises(SystemExit) as stop:
+        main(["conformance", "--load", str(path)])
+    assert stop.value.code == 2
+    assert cause in capsys.readouterr().err
 
 
 def test_native_tells_a_wrong_result_from_a_convention(conformance):

@@ -90,6 +90,35 @@ FAULTS = {
         "--backend jax --mode explicit-mesh",
         "gathered 4096 entries",
     ),
+    "a wide operand narrowed": (
+        "xlogy",
+        "faulty = lambda x, y: real(x, y.astype(x.dtype)).astype(np.result_type(x, y))",
+        f"{NUMPY} --dtype float64 --inputs mixed",
+        "8 allowed",
+    ),
+    "a constant that is not watched": (
+        "logaddexp",
+        """
+        def faulty(x, y):
+            import tensorflow as tf
+            return real(x, y if tf.get_static_value(y) is None else tf.stop_gradient(y))
+        """,
+        "--backend tensorflow --mode closure",
+        "gradient by y: got 0.0",
+    ),
+    "a saved function that needs its process": (
+        "sqrt",
+        """
+        def faulty(x):
+            import torch
+            root = torch.library.custom_op("planted::root", real, mutates_args=(),
+                                           schema="(Tensor x) -> Tensor")
+            root.register_fake(torch.empty_like)
+            return root(x)
+        """,
+        "--backend torch --mode reloaded",
+        "deserializing",
+    ),
     "a Dask array computed early": (
         "logsumexp",
         "faulty = lambda x, **k: real(x.persist(), **k)",

@@ -69,6 +69,34 @@ def test_the_other_modes_run(conformance, backend, mode):
     assert {result.status for result in report.results} == {"passed"}
 
 
+@pytest.mark.parametrize("backend", ["numpy", "torch", "jax", "tensorflow"])
+def test_mixed_dtypes_hold(conformance, backend):
+    options = "--inputs mixed --dtype float16,float64 --function kl_divergence,log_softmax"
+    report = passes(conformance, backend, "eager", options)
+    assert [result.status for result in report.results] == ["passed"] * 5
+
+
+@pytest.mark.parametrize("mode", ["constants", "closure"])
+def test_a_constant_that_is_watched_gets_its_gradient(conformance, mode):
+    options = "--inputs options --function log_softmax,cross_entropy"
+    report = passes(conformance, "tensorflow", mode, options)
+    assert {"temperature by row", "probabilities"} <= {r.problem for r in report.results}
+
+
+@pytest.mark.parametrize(
+    ("backend", "mode", "derivatives"),
+    [
+        ("torch", "reloaded", {"reverse"}),
+        ("jax", "reloaded", {"reverse"}),
+        ("tensorflow", "reloaded", {"reverse", "second"}),
+        ("tensorflow", "reloaded-plain", {"reverse"}),
+    ],
+)
+def test_a_saved_function_holds_in_another_process(conformance, backend, mode, derivatives):
+    report = passes(conformance, backend, mode, "--full --function logsumexp")
+    assert [set(result.errors) for result in report.results] == [{"value", *derivatives}]
+
+
 @pytest.mark.parametrize(
     ("backend", "mode"),
     [

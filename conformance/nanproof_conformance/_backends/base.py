@@ -3,6 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
+from pathlib import Path
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -113,15 +114,22 @@ class Backend(ABC):
         """Return what computes the call's quantities, for any arrays of the call's signature."""
         return lambda arrays, *_: {"value": [function(*arrays)]}
 
+    def save(self, function: Function, call: Call, path: Path) -> None:
+        """Write `function` in the framework's own format, for arrays like the call's."""
+        raise NotRunError("the framework cannot save a function")
+
+    def load(self, path: Path) -> Function:
+        """Read what `save` wrote."""
+        raise NotRunError("the framework cannot load a function")
+
     def run(self, function: Function, call: Call) -> Outcome:
         """Make a call of `function`, which takes the call's arrays."""
         with self.scope(call):
-            arrays = [self.convert(values, call) for values in call.arrays.values()]
-            tangents = [self.convert(values, call) for values in call.tangents.values()]
+            arrays, tangents = self.convert(call.arrays, call), self.convert(call.tangents, call)
             if self._latest is None or self._latest[0] != call.signature:
                 self._latest = call.signature, self.program(function, call)
             # The program casts the cotangent to the result's dtype.
-            found = self._latest[1](arrays, self.convert(call.cotangent, call), tangents)
+            found = self._latest[1](arrays, self.array(call.cotangent, call.dtype), tangents)
             self._check(call, arrays, found)
             return Outcome(
                 {name: [self.to_numpy(x) for x in parts] for name, parts in found.items()},
@@ -129,9 +137,14 @@ class Backend(ABC):
                 self.index_dtype(call),
             )
 
-    def convert(self, values: Array, call: Call) -> Any:
-        kind = values.dtype.kind
-        return self.array(values, {"f": call.dtype, "b": "bool"}.get(kind, self.index_dtype(call)))
+    def convert(self, named: Mapping[str, Array], call: Call) -> list[Any]:
+        """Put a call's arrays, or their tangents, on the device."""
+
+        def dtype(name: str, kind: str) -> str:
+            floats = call.other_dtypes.get(name, call.dtype)
+            return {"f": floats, "b": "bool"}.get(kind, self.index_dtype(call))
+
+        return [self.array(x, dtype(name, x.dtype.kind)) for name, x in named.items()]
 
     def _check(self, call: Call, arrays: Sequence[Any], found: Quantities) -> None:
         for (name, before), after in zip(call.arrays.items(), arrays, strict=True):

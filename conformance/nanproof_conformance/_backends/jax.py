@@ -6,6 +6,7 @@ from contextlib import AbstractContextManager
 from importlib import import_module
 from importlib.util import find_spec
 from math import prod
+from pathlib import Path
 from typing import Any
 
 import jax
@@ -19,6 +20,7 @@ from .base import (
     Backend,
     BrokenPromiseError,
     Function,
+    NotRunError,
     Program,
     Quantities,
     by_target_kind,
@@ -41,6 +43,10 @@ def _devices_by_name() -> dict[str, Any]:
         if device.platform != "cpu"
     }
     return {"cpu": jax.devices("cpu")[0], **accelerators}
+
+
+def _needs_x64(call: Call) -> bool:
+    return "float64" in (call.dtype, *call.other_dtypes.values())
 
 
 def _in_second_lane(function: Function) -> Function:
@@ -96,26 +102,42 @@ class Jax(Backend):
         return np.asarray(array, np.float32 if array.dtype == jnp.bfloat16 else None)
 
     def index_dtype(self, call: Call) -> str:
-        return "int64" if call.dtype == "float64" else "int32"
+        return "int64" if _needs_x64(call) else "int32"
 
     def place_of(self, array: Any) -> object:
         return array.devices()
 
     def scope(self, call: Call) -> AbstractContextManager[Any]:
         # Most programs run without x64, so everything but float64 is checked that way.
-        scope: AbstractContextManager[Any] = jax.enable_x64(call.dtype == "float64")
+        scope: AbstractContextManager[Any] = jax.enable_x64(_needs_x64(call))
         return scope
 
-    def program(self, function: Function, call: Call) -> Program:
+    def _forget_other_functions(self, call: Call) -> None:
         if self._latest_function not in ("", call.function):
             jax.clear_caches()  # or a full run holds gigabytes of compiled code
         self._latest_function = call.function
+
+    def save(self, function: Function, call: Call, path: Path) -> None:
+        if find_spec("flatbuffers") is None:
+            raise NotRunError("jax.export needs flatbuffers to save")
+        self._forget_other_functions(call)
+        specs = [jax.ShapeDtypeStruct(x.shape, x.dtype) for x in self.convert(call.arrays, call)]
+        platforms = [self.device.partition(":")[0]]
+        exported = jax.export.export(jax.jit(function), platforms=platforms)(*specs)
+        path.write_bytes(exported.serialize(vjp_order=int("reverse" in call.quantities)))
+
+    def load(self, path: Path) -> Function:
+        loaded: Function = jax.export.deserialize(bytearray(path.read_bytes())).call
+        return loaded
+
+    def program(self, function: Function, call: Call) -> Program:
+        self._forget_other_functions(call)
         if self.mode == "vmap":
             function = _in_second_lane(function)
         program = _differentiated(function, call)
         if call.split is not None:
             return lambda arrays, cotangent, _: self._sharded(program, call, arrays, cotangent)
-        return jax.jit(program) if self.mode in ("jit", "vmap") else program
+        return jax.jit(program) if self.mode in ("jit", "vmap", "reloaded") else program
 
     def _sharded(
         self, program: Program, call: Call, arrays: Sequence[Any], cotangent: Any

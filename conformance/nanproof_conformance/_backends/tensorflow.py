@@ -1,7 +1,11 @@
 """TensorFlow."""
 
-from collections.abc import Mapping, Sequence
-from contextlib import AbstractContextManager
+import logging
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, contextmanager
+from logging.handlers import BufferingHandler
+from pathlib import Path
+from sys import maxsize
 from typing import Any
 
 import numpy as np
@@ -9,7 +13,16 @@ import tensorflow as tf
 
 from .._calls import Call
 from .._dtypes import Array
-from .base import Backend, Function, NotRunError, Program, Quantities, by_target_kind, varied
+from .base import (
+    Backend,
+    BrokenPromiseError,
+    Function,
+    NotRunError,
+    Program,
+    Quantities,
+    by_target_kind,
+    varied,
+)
 
 _KINDS = {"GPU": "cuda", "TPU": "tpu"}
 
@@ -57,19 +70,51 @@ def _differentiated(function: Function, call: Call) -> Program:
     return program
 
 
+def _of_unknown_shape(array: Any) -> Any:
+    return tf.TensorSpec([None] * array.shape.rank, array.dtype)
+
+
 def _with_unknown_shapes(program: Program) -> Program:
     traces: list[Any] = []
 
     def traced(*arguments: Any) -> Quantities:
         if not traces:
-            specs = tf.nest.map_structure(
-                lambda x: tf.TensorSpec([None] * x.shape.rank, x.dtype), arguments
-            )
+            specs = tf.nest.map_structure(_of_unknown_shape, arguments)
             traces.append(tf.function(program, input_signature=specs, autograph=False))
         found: Quantities = traces[0](*arguments)
         return found
 
     return traced
+
+
+def _with_constants(program: Program, *, closed_over: bool) -> Program:
+    """Trace with the first array as the only argument, so that the others' values are known."""
+
+    def run(arrays: Sequence[Any], cotangent: Any, tangents: Sequence[Any]) -> Quantities:
+        def traced(first: Any) -> Quantities:
+            others = [x if closed_over else tf.constant(x.numpy()) for x in arrays[1:]]
+            return program([first, *others], cotangent, tangents)
+
+        found: Quantities = tf.function(traced, autograph=False)(arrays[0])
+        return found
+
+    return run
+
+
+@contextmanager
+def _refusing_gradient_warnings() -> Iterator[None]:
+    """Fail if TensorFlow logs that a saved function lacks its custom gradients."""
+    heard, loggers = BufferingHandler(maxsize), (tf.get_logger(), logging.getLogger("absl"))
+    for logger in loggers:
+        logger.addHandler(heard)
+    try:
+        yield
+    finally:
+        for logger in loggers:
+            logger.removeHandler(heard)
+    for record in heard.buffer:
+        if "custom gradient" in record.getMessage():
+            raise BrokenPromiseError(f"TensorFlow warned: {record.getMessage()}")
 
 
 def _in_session(program: Program, device: str) -> Program:
@@ -129,13 +174,33 @@ class TensorFlow(Backend):
         scope: AbstractContextManager[Any] = tf.device(_devices_by_name()[self.device])
         return scope
 
+    def save(self, function: Function, call: Call, path: Path) -> None:
+        specs = [_of_unknown_shape(x) for x in self.convert(call.arrays, call)]
+        model = tf.Module()
+        model.function = tf.function(function, specs, autograph=False)
+        options = tf.saved_model.SaveOptions(experimental_custom_gradients=self.mode == "reloaded")
+        with _refusing_gradient_warnings():
+            tf.saved_model.save(model, path, options=options)
+
+    def load(self, path: Path) -> Function:
+        with _refusing_gradient_warnings():
+            model = tf.saved_model.load(path)
+            if self.mode == "reloaded":
+                again = path.with_name("saved again")
+                tf.saved_model.save(model, again)
+                model = tf.saved_model.load(again)
+        return lambda *arrays: model.function(*arrays)  # which keeps the model alive
+
     def program(self, function: Function, call: Call) -> Program:
         program = _differentiated(function, call)
-        if self.mode == "function":
+        if self.mode == "function" and not call.static_shapes:
             return _with_unknown_shapes(program)
-        if self.mode == "xla":
-            compiled: Program = tf.function(program, jit_compile=True, autograph=False)
+        if self.mode in ("function", "xla"):
+            jit_compile = self.mode == "xla"
+            compiled: Program = tf.function(program, jit_compile=jit_compile, autograph=False)
             return compiled
+        if self.mode in ("constants", "closure"):
+            return _with_constants(program, closed_over=self.mode == "closure")
         if self.mode == "session":
             return _in_session(program, _devices_by_name()[self.device])
         if self.mode == "distribute":

@@ -5,6 +5,7 @@ import warnings
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from datetime import timedelta
+from pathlib import Path
 from typing import Any
 from unittest import mock
 
@@ -51,10 +52,9 @@ def _in_second_lane(function: Function) -> Function:
     )[1]
 
 
-def _exported(function: Function, arrays: Sequence[Any]) -> Function:
+def _exported(function: Function, arrays: Sequence[Any]) -> Any:
     module = type("Wrapper", (torch.nn.Module,), {"forward": lambda _, *xs: function(*xs)})()
-    exported: Function = torch.export.export(module, tuple(arrays)).module()
-    return exported
+    return torch.export.export(module, tuple(arrays))
 
 
 @contextmanager
@@ -114,8 +114,18 @@ class Torch(Backend):
             compiled: Function = torch.compile(function, fullgraph=True, dynamic=False)
             return compiled
         if self.mode == "export":
-            return _exported(function, [self.convert(x, call) for x in call.arrays.values()])
+            module: Function = _exported(function, self.convert(call.arrays, call)).module()
+            return module
         return _in_second_lane(function) if self.mode == "vmap" else function
+
+    def save(self, function: Function, call: Call, path: Path) -> None:
+        with path.open("wb") as file:
+            torch.export.save(_exported(function, self.convert(call.arrays, call)), file)
+
+    def load(self, path: Path) -> Function:
+        with path.open("rb") as file:
+            module: Function = torch.export.load(file).module()
+        return module
 
     def program(self, function: Function, call: Call) -> Program:
         if self.mode == "dtensor":

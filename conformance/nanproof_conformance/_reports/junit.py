@@ -7,6 +7,8 @@ from .._report import Report, grouped
 from .text import describe
 
 _NOT_IN_XML = re.compile("[\x00-\x08\x0b\x0c\x0e-\x1f]")
+#: Every fault is a failure, but Jenkins refuses a suite that does not count its errors.
+_COUNTS = {"tests": "testcase", "failures": "failure", "errors": "error", "skipped": "skipped"}
 
 
 def render(report: Report) -> str:
@@ -18,15 +20,14 @@ def render(report: Report) -> str:
             case = ElementTree.SubElement(suite, "testcase", classname=target, name=name)
             if result.status != "passed":
                 tag = "failure" if result.status == "failed" else "skipped"
-                message = result.notes[0].message
-                ElementTree.SubElement(case, tag, message=message).text = describe(result)
+                ElementTree.SubElement(case, tag, message=result.reason).text = describe(result)
     for target, excuse in report.targets.items():
         if excuse:
             suite = ElementTree.SubElement(root, "testsuite", name=target)
             case = ElementTree.SubElement(suite, "testcase", classname=target, name="all")
             ElementTree.SubElement(case, "skipped", message=excuse)
     for element in (root, *root):
-        for count, tag in (("tests", "testcase"), ("failures", "failure"), ("skipped", "skipped")):
+        for count, tag in _COUNTS.items():
             element.set(count, str(len(element.findall(f".//{tag}"))))
     ElementTree.indent(root)
     return _NOT_IN_XML.sub("", ElementTree.tostring(root, "unicode", xml_declaration=True)) + "\n"

@@ -85,7 +85,7 @@ def _not_run(report: Report) -> Iterator[str]:
     yield from report.not_run
     yield from (f"{excuse}: {', '.join(names)}" for excuse, names in excuses.items())
     skipped = [result for result in report.ours if result.status == "not run"]
-    for (target, reason), own in grouped(skipped, lambda r: (r.target, r.notes[0].message)).items():
+    for (target, reason), own in grouped(skipped, lambda r: (r.target, r.reason)).items():
         yield f"{len(own)} on {target}: {reason}"
 
 
@@ -98,6 +98,25 @@ def _failures(report: Report) -> Iterator[str]:
     yield from (f"FAILED {describe(result)}" for _, result in ranked[:_FAILURES_SHOWN])
     if len(ranked) > _FAILURES_SHOWN:
         yield f"and {len(ranked) - _FAILURES_SHOWN} more; --html and --json list them all"
+
+
+def _summary(report: Report) -> Iterator[str]:
+    """Say how it went, what ran, and what to try next."""
+    verdict = "FAILED" if report.failures else "PASSED"
+    yield f"{verdict}: {tally(report.ours)} in {report.seconds:.0f} s"
+    ran = [r for r in report.ours if r.status != "not run" and r.target != AGREEMENT]
+    count = len({result.function for result in ran})
+    dtypes = ", ".join(grouped(ran, lambda result: result.dtype))
+    backends = ", ".join(grouped(ran, lambda result: result.backend))
+    devices = ", ".join(grouped(ran, lambda result: result.target.rpartition("/")[2]))
+    yield f"Checked {count} function{'s' * (count != 1)} in {dtypes} on {backends} ({devices})."
+    options = report.command.split()
+    if report.failures:
+        yield f"Next, repeat the first failure: {report.failures[0].repeat or report.command}"
+    elif "--full" not in options:
+        yield f"Next, a longer run that leaves out less: {report.command} --full"
+    elif "--native" not in options:
+        yield f"Next, grade the frameworks' own functions too: {report.command} --native"
 
 
 def _sections(report: Report) -> Iterator[str]:
@@ -120,8 +139,7 @@ def _sections(report: Report) -> Iterator[str]:
         reasons = dict.fromkeys(f"{r.function}: {n.message}" for r in expected for n in r.notes)
         yield "\n  ".join(["* Failed as expected:", *reasons])
     yield from _failures(report)
-    verdict = "FAILED" if report.failures else "PASSED"
-    yield f"{verdict}: {tally(report.ours)} in {report.seconds:.0f} s"
+    yield "\n".join(_summary(report))
 
 
 def render(report: Report) -> str:
