@@ -28,6 +28,8 @@ FAMILIES = {
 
 _WIDTH = 5
 _MIXED_ROWS = 16
+#: JAX leaves the gradient of a smaller array to the formula.
+_KERNEL_ENTRIES = 2**14
 _MILLION = 1_000_000
 #: What the rules allow a float32 row of a million entries.
 _LONG_ROW_ERROR = 1e-5
@@ -136,7 +138,7 @@ class _Maker:
             yield self._problem(family, f"batch {index}", samples, Layout(np.array(index)))
 
     def mixed(self) -> Iterator[Problem]:
-        """Yield one short call of the variant once for each mix of dtypes."""
+        """Yield one call of the variant once for each mix of dtypes."""
         usual = next(self.rows("mixed", _MIXED_ROWS)).samples.arrays
         floats = [name for name, array in usual.items() if array.dtype.kind == "f"]
         for dtypes in mixes(floats, self.dtype):
@@ -149,7 +151,11 @@ class _Maker:
                 samples.arrays[name] = dtype.flush(dtype.round(samples.arrays[name]))
             samples.other_dtypes = dtypes
             title = ", ".join(f"{name} in {dtype.name}" for name, dtype in dtypes.items())
-            yield self._problem("mixed", title, samples, problem.layout)
+            layout = problem.layout
+            if layout.samples.ndim:
+                size = next(iter(samples.arrays.values()))[0].size
+                layout = self._batched(samples, (_KERNEL_ENTRIES // size + 1,))
+            yield self._problem("mixed", title, samples, layout)
 
     def _assorted(self) -> Samples:
         source = self._source("axes")

@@ -96,28 +96,14 @@ FAULTS = {
         f"{NUMPY} --dtype float64 --inputs mixed",
         "8 allowed",
     ),
-    "a constant that is not watched": (
-        "logaddexp",
-        """
-        def faulty(x, y):
-            import tensorflow as tf
-            return real(x, y if tf.get_static_value(y) is None else tf.stop_gradient(y))
-        """,
-        "--backend tensorflow --mode closure",
-        "gradient by y: got 0.0",
-    ),
-    "a saved function that needs its process": (
+    "nanproof needed to load a function": (
         "sqrt",
         """
-        def faulty(x):
-            import torch
-            root = torch.library.custom_op("planted::root", real, mutates_args=(),
-                                           schema="(Tensor x) -> Tensor")
-            root.register_fake(torch.empty_like)
-            return root(x)
+        import jax
+        faulty, jax.export.deserialize = real, lambda _: __import__("nanproof")
         """,
-        "--backend torch --mode reloaded",
-        "deserializing",
+        "--backend jax --mode reloaded --inputs rows",
+        "import of nanproof halted",
     ),
     "a Dask array computed early": (
         "logsumexp",

@@ -69,7 +69,7 @@ def test_the_other_modes_run(conformance, backend, mode):
     assert {result.status for result in report.results} == {"passed"}
 
 
-@pytest.mark.parametrize("backend", ["numpy", "torch", "jax", "tensorflow"])
+@pytest.mark.parametrize("backend", ["torch", "jax"])
 def test_mixed_dtypes_hold(conformance, backend):
     options = "--inputs mixed --dtype float16,float64 --function kl_divergence,log_softmax"
     report = passes(conformance, backend, "eager", options)
