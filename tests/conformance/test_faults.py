@@ -90,6 +90,21 @@ FAULTS = {
         "--backend jax --mode explicit-mesh",
         "gathered 4096 entries",
     ),
+    "a wide operand narrowed": (
+        "xlogy",
+        "faulty = lambda x, y: real(x, y.astype(x.dtype)).astype(np.result_type(x, y))",
+        f"{NUMPY} --dtype float64 --inputs mixed",
+        "8 allowed",
+    ),
+    "nanproof needed to load a function": (
+        "sqrt",
+        """
+        import jax
+        faulty, jax.export.deserialize = real, lambda _: __import__("nanproof")
+        """,
+        "--backend jax --mode reloaded --inputs rows",
+        "import of nanproof halted",
+    ),
     "a Dask array computed early": (
         "logsumexp",
         "faulty = lambda x, **k: real(x.persist(), **k)",

@@ -8,6 +8,7 @@ import numpy as np
 
 from nanproof._backends.numpy.backend import NUMPY
 from nanproof._calls.dispatch import backend_of, common_backend
+from nanproof._calls.labels import check_labels
 from nanproof._core.backend import Backend, is_python_number
 from nanproof._core.dtypes import FLOATS, INTEGERS, LARGEST, promote, working
 from nanproof._core.host import host_array, refuse
@@ -24,6 +25,7 @@ class Arguments:
 
     def __init__(self, operands: Mapping[str, ArrayLike], **options: ArrayLike) -> None:
         self._given = {**operands, **options}
+        check_labels(self._given)
         self.backend, self._native = common_backend(self._given)
         self._like = None
         for name, value in self._native.items():
