@@ -1,96 +1,138 @@
-"""Time nanproof beside the calls that it replaces."""
+"""Time nanproof beside the calls that it replaces, and print the tables of the docs."""
 
 import argparse
 import os
+import subprocess
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from importlib import import_module
 from importlib.util import find_spec
 from pathlib import Path
 
-import nanproof as nf
-from benchmarks import inputs, measure, near_ties, report, startup
-from benchmarks.routes import Contest
+from benchmarks import inputs, near_ties, report, startup
+from benchmarks.calls import SUBJECTS
+from benchmarks.contest import Result, Timer
+from benchmarks.frameworks import Framework
 
 FRAMEWORKS = {"numpy": "scipy", "torch": "torch", "jax": "jax", "tensorflow": "tensorflow"}
-SECTIONS = ("main", "others", "ties", "scaling", "startup")
+SECTIONS = {
+    "cpu": ("functions", "shapes", "others", "portable", "scaling", "startup", "ties"),
+    "cuda": ("check", "functions", "shapes"),
+}
+
+EVERY = [(name, gradient) for name in SUBJECTS for gradient in (False, True)]
+#: What is timed on every shape: on all frameworks, and then on some.
+COMMON = [("log_softmax", False), ("cross_entropy", True)]
+FAMILY = [("softmax", False), ("logsumexp", False)]
+MORE = {
+    "NumPy": FAMILY,
+    "torch": [
+        *FAMILY,
+        ("log_softmax", True),
+        ("entropy_from_logits", False),
+        ("kl_divergence_from_logits", False),
+        ("xlogx", False),
+        ("nan_to_num", False),
+        *((name, False) for name in SUBJECTS if name.partition(",")[0] == "sample"),
+    ],
+}
+LEAN = ["cross_entropy", "entropy_from_logits", "log_softmax", "softmax", "logsumexp"]
 
 
 def parse() -> argparse.Namespace:
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
     add = parser.add_argument
-    add("--device", choices=inputs.MAIN, default="cpu")
+    add("--device", choices=SECTIONS, default="cpu")
     add("--backend", nargs="+", choices=FRAMEWORKS, default=list(FRAMEWORKS))
-    add("--section", nargs="+", choices=SECTIONS, default=SECTIONS)
-    add("--match", default="", help='keep the rows whose "route: function" holds this text')
-    add("--seconds", type=float, default=0.5, help="least time for each cell (default: 0.5)")
-    add("--chart", type=Path, help="draw the main section in this SVG or PNG file")
+    add("--section", nargs="+", choices=sorted({s for own in SECTIONS.values() for s in own}))
+    add("--match", default="", help='keep the rows whose "framework: function" holds this text')
+    add("--seconds", type=float, default=0.3, help="least time for each cell (default: 0.3)")
+    add("--chart", type=Path, help="draw the shapes section in this SVG or PNG file")
     options = parser.parse_args()
     options.backend = [name for name in options.backend if find_spec(FRAMEWORKS[name])]
+    options.section = options.section or SECTIONS[options.device]
     if options.device == "cuda":
-        os.environ.setdefault("NANPROOF_KERNELS", "triton")
         os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
         if not find_spec("torch") or not import_module("torch").cuda.is_available():
             parser.error("--device cuda needs torch and a GPU that it can use")
     return options
 
 
-def run(
-    options: argparse.Namespace,
-    cases: Sequence[inputs.Input],
-    wanted: Callable[[Contest], bool] = lambda _: True,
-) -> list[report.Result]:
-    on_cpu, results = options.device == "cpu", []
-    clock = measure.wall_clock if on_cpu else measure.cuda_events
-    for name in options.backend:
-        for case in cases:
-            for contest in import_module(f"benchmarks.routes.{name}").contests(
-                case, options.device
-            ):
-                label = f"{contest.route}: {contest.function}"
-                if options.match not in label or not wanted(contest):
-                    continue
-                print(f"{label}, {case}", file=sys.stderr)
-                calls = contest.ours, contest.peer, contest.copy
-                # Value checks wait for a GPU, which the peers do not.
-                with nf.checks("eager" if on_cpu else "off"):
-                    times = measure.interleaved(calls, clock, options.seconds)
-                    peaks = [measure.peak_bytes(c) if on_cpu else float("nan") for c in calls[:2]]
-                results.append(report.Result(*contest[:3], contest.target, case, *times, *peaks))
-    return results
+def show(
+    title: str, render: Callable[..., str], results: Iterable[Result], **options: bool
+) -> None:
+    if results := list(results):
+        print(f"## {title}\n\n{render(results, **options)}\n", flush=True)
 
 
-def show(title: str, render: Callable[..., str], results: Sequence[report.Result]) -> None:
-    if results:
-        print(f"## {title}\n\n{render(results)}\n", flush=True)
+def every_function(timer: Timer, ways: Sequence[Framework], device: str) -> None:
+    title = "peer's time over ours, alone / with the gradient"
+    for way in (way for way in ways if way.name == "torch"):
+        results = timer.run(way, EVERY, inputs.SIZES[device])
+        show(f"On torch: {title}", report.functions, results, memory=True)
+    # Eager JAX and TensorFlow's XLA differ little from the compiled code beside them.
+    left_out = ("torch", "JAX", "TensorFlow XLA", *["torch.compile"] * (device == "cuda"))
+    large = inputs.SIZES[device][:1]
+    results = (r for way in ways if way.name not in left_out for r in timer.run(way, EVERY, large))
+    show(f"Elsewhere, on {large[0]}: {title}", report.functions, results, memory=False)
+
+
+def every_shape(timer: Timer, ways: Sequence[Framework], options: argparse.Namespace) -> None:
+    cases, results = inputs.SHAPES[options.device], []
+    for way in ways:
+        subjects = [*COMMON, *MORE.get(way.name, ())]
+        if options.device == "cuda":  # sorting these inputs would take gigabytes
+            subjects = [pair for pair in subjects if SUBJECTS[pair[0]].moving]
+        results += timer.run(way, subjects, cases)
+    show(
+        "Peer's time over ours; peak memory, ours / the peer's, in inputs", report.speedups, results
+    )
+    if options.device == "cuda":
+        copies = (
+            r for r in results if r.label in ("log_softmax", "softmax", "xlogx", "nan_to_num")
+        )
+        show("Share of a copy's bandwidth, ours / the peer's", report.bandwidth, copies)
+    if options.chart and results:
+        report.chart(results, options.chart)
+
+
+def portable(timer: Timer, torch: Framework) -> None:
+    """The route is chosen once for a process, so this section runs in one of its own."""
+    if os.environ.get("NANPROOF_KERNELS") != "portable":
+        command = [sys.executable, "-m", "benchmarks", *sys.argv[1:], "--section", "portable"]
+        subprocess.run(command, env=os.environ | {"NANPROOF_KERNELS": "portable"}, check=True)
+        return
+    subjects = [(name, True) for name in (*LEAN, "kl_divergence_from_logits")]
+    results = timer.run(torch, subjects, inputs.PORTABLE, peer_dtype="float32")
+    show("The portable route, beside torch computing in float32", report.each_input, results)
 
 
 def main() -> None:
-    options, results = parse(), []
-    if "main" in options.section:
-        results = run(options, inputs.MAIN[options.device])
-        show("Peer's time over ours; peak memory, ours / peer, in inputs", report.speedups, results)
-        if options.chart and results:
-            report.chart(results, options.chart)
-    if "others" in options.section:
-        results += run(options, inputs.OTHERS, lambda contest: contest.function == "log_softmax")
-    results = [result for result in results if result.function == "log_softmax"]
-    show("log_softmax in ms: ours / peer / a copy", report.times, results)
-    if options.device == "cuda":
-        show("Share of a device-to-device copy's bandwidth", report.bandwidth, results)
-        return
-    if "ties" in options.section:
-        print(f"## Draws in a million that differ\n\n{near_ties.measure(options.backend)}\n")
-    if "scaling" in options.section and "torch" in options.backend:
-        options.backend, functions = ["torch"], ("log_softmax", "logsumexp", "cross_entropy")
-        results = run(
-            options,
-            inputs.TENFOLD,
-            lambda contest: contest.route == "torch" and contest.function.startswith(functions),
-        )
+    options = parse()
+    timer, sections = Timer(options.seconds, options.match), options.section
+    if "check" in sections:
+        backends = ",".join(name for name in options.backend if name in ("torch", "jax"))
+        suite = ["conformance", "--full", "--device", options.device, "--backend", backends]
+        subprocess.run([sys.executable, "-m", "nanproof", *suite], check=True)
+    modules = [import_module(f"benchmarks.frameworks.{name}") for name in options.backend]
+    ways = [way for module in modules for way in module.ways(options.device)]
+    torch = next((way for way in ways if way.name == "torch"), None)
+    if "functions" in sections:
+        every_function(timer, ways, options.device)
+    if "shapes" in sections:
+        every_shape(timer, ways, options)
+    if "others" in sections:
+        results = (r for way in ways for r in timer.run(way, COMMON[:1], inputs.OTHERS))
+        show("log_softmax on other inputs: peer's time over ours", report.one_function, results)
+    if "portable" in sections and torch:
+        portable(timer, torch)
+    if "scaling" in sections and torch:
+        results = timer.run(torch, [*COMMON, ("logsumexp", False)], inputs.TENFOLD)
         show("Ten times the input", report.scaling, results)
-    if "startup" in options.section:
-        print(f"## Start-up\n\n{startup.measure()}")
+    if "startup" in sections and torch:
+        print(f"## The first call\n\n{startup.measure(options.match)}\n", flush=True)
+    if "ties" in sections:
+        print(f"## Draws in a million that differ\n\n{near_ties.measure(options.backend)}\n")
 
 
 if __name__ == "__main__":

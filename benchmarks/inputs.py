@@ -1,6 +1,6 @@
 """The arrays that are timed."""
 
-from functools import lru_cache
+from functools import cache, lru_cache
 from typing import NamedTuple
 
 import numpy as np
@@ -18,10 +18,19 @@ class Input(NamedTuple):
         return ", ".join(notes + [self.dtype] * (self.dtype != "float32"))
 
 
-#: The targets are geometric means over these.
-MAIN = {
+#: Every function is timed on a large input and a small one.
+SIZES = {
+    "cpu": [Input((4096, 1024)), Input((64, 10))],
+    "cuda": [Input((16384, 4096)), Input((64, 10))],
+}
+
+#: The commonest functions are timed on these too.
+SHAPES = {
     "cpu": [Input(s) for s in [(65536, 16), (4096, 1024), (128, 20004), (256, 131072)]],
-    "cuda": [Input(s, "bfloat16") for s in [(8192, 32768), (4096, 131072)]],
+    "cuda": [
+        Input(s, "bfloat16")
+        for s in [(2**22, 16), (65536, 1024), (8192, 32768), (4096, 131072), (4, 2**22)]
+    ],
 }
 
 OTHERS = [
@@ -36,20 +45,66 @@ OTHERS = [
 #: Both are far larger than the cache.
 TENFOLD = [Input((1024, 32768)), Input((10240, 32768))]
 
+#: A language model's logits, for the route of devices that have no kernels.
+PORTABLE = [Input((512, 32768)), Input((512, 32768), "bfloat16")]
 
-class Data(NamedTuple):
-    logits: np.ndarray
-    other_logits: np.ndarray
-    labels: np.ndarray
-    mask: np.ndarray | None
+# Larger inputs repeat their first rows, which is quicker than drawing them all.
+_DRAWN_ENTRIES = 2**24
 
 
-@lru_cache(maxsize=1)
-def generate(case: Input) -> Data:
-    rng = np.random.default_rng(0)
-    logits = rng.standard_normal(case.shape, np.float32)
-    logits *= 3
-    rows = np.delete(case.shape, case.axis)
-    labels = rng.integers(case.shape[case.axis], size=rows)
-    mask = rng.random(case.shape, np.float32) < 0.5 if case.masked else None
-    return Data(logits, logits[::-1], labels, mask)
+class Data:
+    """The operands for one input, by kind. Each is made when it is first asked for."""
+
+    def __init__(self, case: Input) -> None:
+        rows = max(1, _DRAWN_ENTRIES // int(np.prod(case.shape[1:])))
+        self.repeats = case.shape[0] // rows if case.shape[0] % rows == 0 else 1
+        self._case, self._shape = case, (case.shape[0] // self.repeats, *case.shape[1:])
+        self.get = cache(lambda kind: getattr(self, f"_{kind}")())
+
+    def _normal(self, seed: int) -> np.ndarray:
+        return np.random.default_rng(seed).standard_normal(self._shape, np.float32)
+
+    def _softmax(self, kind: str) -> np.ndarray:
+        weights = np.exp(self.get(kind))
+        return weights / weights.sum(self._case.axis, keepdims=True)
+
+    def _logits(self) -> np.ndarray:
+        return 3 * self._normal(0)
+
+    def _other_logits(self) -> np.ndarray:
+        return 3 * self._normal(1)
+
+    def _probs(self) -> np.ndarray:
+        return self._softmax("logits")
+
+    def _other_probs(self) -> np.ndarray:
+        return self._softmax("other_logits")
+
+    def _log_probs(self) -> np.ndarray:
+        return np.log(self.get("probs"))
+
+    def _labels(self) -> np.ndarray:
+        axis = self._case.axis
+        return np.random.default_rng(2).integers(
+            self._shape[axis], size=np.delete(self._shape, axis)
+        )
+
+    def _mask(self) -> np.ndarray:
+        return self._normal(3) > 0
+
+    def _temperature(self) -> np.ndarray:
+        return np.array(0.7, np.float32)
+
+    def _heads(self, seed: int = 4) -> np.ndarray:
+        """As many entries again, as (batch, heads, length, features)."""
+        length, features = (512, 64) if self._shape[-1] >= 64 else (16, self._shape[-1])
+        return self._normal(seed).reshape(-1, 4, length, features)
+
+    def _keys(self) -> np.ndarray:
+        return self._heads(5)
+
+    def _values(self) -> np.ndarray:
+        return self._heads(6)
+
+
+generate = lru_cache(maxsize=1)(Data)

@@ -10,36 +10,44 @@ import time
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
-from benchmarks.routes import Call
+from benchmarks.frameworks import Timed
 
-Clock = Callable[[Call, int], float]
+Clock = Callable[[Timed, int], float]
 
 _TURN_SECONDS = 0.01
 _FEWEST_TURNS = 5
 
 
-def wall_clock(call: Call, repeats: int) -> float:
+def wall_clock(call: Timed, repeats: int) -> float:
     start = time.perf_counter()
     for _ in range(repeats):
         call()
     return (time.perf_counter() - start) / repeats
 
 
-def cuda_events(call: Call, repeats: int) -> float:
-    """Time on the device. JAX has a stream of its own, but its calls wait for their results."""
+def cuda_clock(call: Timed, repeats: int) -> float:
+    """Until the device has finished. JAX's calls wait for their results themselves."""
     import torch
 
-    start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
     torch.cuda.synchronize()
-    start.record()
+    start = time.perf_counter()
     for _ in range(repeats):
         call()
-    end.record()
-    end.synchronize()
-    return start.elapsed_time(end) / 1000 / repeats
+    torch.cuda.synchronize()
+    return (time.perf_counter() - start) / repeats
 
 
-def interleaved(calls: Sequence[Call], clock: Clock, seconds: float) -> list[float]:
+def cuda_peak_bytes(call: Timed) -> float:
+    """How far a call raises the memory that torch holds on the device."""
+    import torch
+
+    torch.cuda.reset_peak_memory_stats()
+    before = torch.cuda.memory_allocated()
+    _result = call()
+    return torch.cuda.max_memory_allocated() - before
+
+
+def interleaved(calls: Sequence[Timed], clock: Clock, seconds: float) -> list[float]:
     """Median seconds of each call. They take turns, so that a change in load falls on all."""
     for call in calls:
         call()
@@ -51,7 +59,7 @@ def interleaved(calls: Sequence[Call], clock: Clock, seconds: float) -> list[flo
     return [statistics.median(times) for times in zip(*turns, strict=True)]
 
 
-def peak_bytes(call: Call) -> float:
+def peak_bytes(call: Timed) -> float:
     """How far a call raises resident memory, its result included. NaN without Linux and glibc."""
     library = ctypes.CDLL(None) if sys.platform == "linux" else None
     if not hasattr(library, "malloc_trim"):

@@ -7,7 +7,7 @@ import numpy as np
 
 import nanproof as nf
 from benchmarks.report import table
-from nanproof import _kernels
+from nanproof._core import routes
 
 _CONVERTERS = {
     "numpy": ("numpy", "asarray"),
@@ -25,7 +25,7 @@ def measure(backends: Sequence[str]) -> str:
         expected, counts = nf.sample(logits, seed=0, num_samples=_DRAWS), []
         for module, function in map(_CONVERTERS.get, backends):
             array = getattr(import_module(module), function)(logits)
-            with _kernels.suspended():
+            with routes.suspended():
                 draws = nf.sample(array, seed=0, num_samples=_DRAWS)
             counts.append(np.count_nonzero(np.asarray(draws) != expected))
         rows.append([str(cell) for cell in (classes, *counts)])

@@ -1,34 +1,11 @@
 """Tables and a chart of the results."""
 
-import math
 import statistics
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
-from typing import NamedTuple
 
-from benchmarks.inputs import Input
-
-_ITEM_SIZES = {"bfloat16": 2, "float32": 4, "float64": 8}
-
-
-class Result(NamedTuple):
-    route: str
-    function: str
-    peer_name: str
-    target: float | None
-    case: Input
-    #: Seconds.
-    ours: float
-    peer: float
-    copy: float
-    #: Bytes.
-    our_peak: float
-    peer_peak: float
-
-    @property
-    def speedup(self) -> float:
-        return self.peer / self.ours
+from benchmarks.contest import Result
 
 
 def table(header: Sequence[str], rows: Sequence[Sequence[str]]) -> str:
@@ -36,78 +13,105 @@ def table(header: Sequence[str], rows: Sequence[Sequence[str]]) -> str:
     return "\n".join([lines[0], "|---" * len(header) + "|", *lines[1:]])
 
 
-def _number(value: float) -> str:
+def number(value: float) -> str:
     return f"{value:.0f}" if value >= 10 else f"{value:.1f}" if value >= 2 else f"{value:.2f}"
 
 
-def _by_contest(results: Sequence[Result]) -> list[list[Result]]:
+def _grouped(results: Iterable[Result], key: Callable[[Result], object]) -> dict:
     groups = defaultdict(list)
     for result in results:
-        groups[result.route, result.function].append(result)
-    return list(groups.values())
+        groups[key(result)].append(result)
+    return groups
 
 
-def _mean_speedup(group: Sequence[Result]) -> float:
+def _by_contest(results: Sequence[Result]) -> list[list[Result]]:
+    return list(_grouped(results, lambda result: (result.way, result.label)).values())
+
+
+def _mean_speedup(group: Iterable[Result]) -> float:
     return statistics.geometric_mean(result.speedup for result in group)
 
 
-def _in_inputs(peak: float, case: Input) -> str:
-    return f"{peak / math.prod(case.shape) / _ITEM_SIZES[case.dtype]:.1f}"
+def _peaks(result: Result) -> str:
+    return f"{max(result.our_peak, 0):.1f} / {max(result.peer_peak, 0):.1f}"
+
+
+def functions(results: Sequence[Result], *, memory: bool) -> str:
+    """For each function and column, the speed-up alone and with the gradient."""
+    several = len({result.way for result in results}) > 1
+    columns = _grouped(results, lambda r: r.way if several else str(r.case))
+
+    def cell(found: Sequence[Result], summary: Callable[[list[Result]], float]) -> str:
+        pair = _grouped(found, lambda result: result.gradient).values()
+        return " / ".join(number(summary(group)) for group in pair)
+
+    rows = []
+    for name, own in _grouped(results, lambda result: result.subject).items():
+        cells = [
+            cell([r for r in own if r in column], _mean_speedup) for column in columns.values()
+        ]
+        largest = [result for result in own if result.case == own[0].case][-1]
+        rows.append([f"`{name}`", *cells, *[_peaks(largest)] * memory])
+    for name, summary in [("mean", _mean_speedup), ("least", lambda g: min(r.speedup for r in g))]:
+        cells = [f"**{cell(column, summary)}**" for column in columns.values()]
+        rows.append([f"**{name}**", *cells, *[""] * memory])
+    return table(["function", *columns, *["memory"] * memory], rows)
 
 
 def speedups(results: Sequence[Result]) -> str:
-    """Peer time over ours, and the peak memory of both on the last input, in inputs."""
+    """Peer time over ours on each input, and the peak memory of both on the largest."""
     groups, rows = _by_contest(results), []
     for group in groups:
-        last, mean = group[-1], _mean_speedup(group)
-        target = (
-            "" if last.target is None else f"{last.target:g}" + " missed" * (mean < last.target)
-        )
-        peaks = " / ".join(_in_inputs(peak, last.case) for peak in (last.our_peak, last.peer_peak))
-        names = [last.route, f"`{last.function}`", f"`{last.peer_name}`"]
-        ratios = [_number(result.speedup) for result in group]
-        rows.append([*names, *ratios, f"**{_number(mean)}**", target, peaks])
+        ratios = [number(result.speedup) for result in group]
+        largest = max(group, key=lambda result: result.copy)
+        mean = f"**{number(_mean_speedup(group))}**"
+        rows.append([group[0].way, f"`{group[0].label}`", *ratios, mean, _peaks(largest)])
     cases = [str(result.case) for result in groups[0]]
-    return table(["on", "ours", "peer", *cases, "mean", "target", "memory"], rows)
+    return table(["on", "function", *cases, "mean", "memory"], rows)
 
 
-def times(results: Sequence[Result]) -> str:
-    """Milliseconds of ours, the peer and a copy, for one function."""
-    cells = {
-        (r.case, r.route): " / ".join(f"{1000 * t:.3g}" for t in (r.ours, r.peer, r.copy))
-        for r in results
-    }
-    cases, routes = (list(dict.fromkeys(names)) for names in zip(*cells, strict=True))
-    rows = [[str(case), *(cells.get((case, route), "") for route in routes)] for case in cases]
-    return table(["input", *routes], rows)
+def each_input(results: Sequence[Result]) -> str:
+    """The speed-up, and the peak memory of both, on each input."""
+    groups = _by_contest(results)
+    rows = [
+        [f"`{group[0].label}`", *(cell for r in group for cell in (number(r.speedup), _peaks(r)))]
+        for group in groups
+    ]
+    return table(["function", *(c for r in groups[0] for c in (str(r.case), "memory"))], rows)
+
+
+def one_function(results: Sequence[Result]) -> str:
+    cells = {(str(r.case), r.way): number(r.speedup) for r in results}
+    cases, ways = (list(dict.fromkeys(names)) for names in zip(*cells, strict=True))
+    rows = [[case, *(cells.get((case, way), "") for way in ways)] for case in cases]
+    return table(["input", *ways], rows)
 
 
 def bandwidth(results: Sequence[Result]) -> str:
-    """Copy time over the call's time, for calls that read and write as much as a copy does."""
+    """A copy's time over ours and over the peer's, for calls that move as much as a copy does."""
+    groups = _by_contest(results)
     rows = [
         [
-            r.route,
-            f"`{r.function}`",
-            str(r.case),
-            f"{r.copy / r.ours:.0%}",
-            f"{r.copy / r.peer:.0%}",
+            g[0].way,
+            f"`{g[0].label}`",
+            *(f"{r.copy / r.ours:.0%} / {r.copy / r.peer:.0%}" for r in g),
         ]
-        for r in results
+        for g in groups
     ]
-    return table(["on", "function", "input", "ours", "peer"], rows)
+    return table(["on", "function", *(str(result.case) for result in groups[0])], rows)
 
 
 def scaling(results: Sequence[Result]) -> str:
     rows = [
         [
-            f"`{small.function}`",
+            f"`{small.label}`",
             f"{large.ours / small.ours:.1f}",
             f"{large.copy / small.copy:.1f}",
-            f"{small.our_peak / 2**20:.0f}, {large.our_peak / 2**20:.0f}",
+            f"{small.our_peak:.1f}, {large.our_peak:.1f}",
         ]
         for small, large in _by_contest(results)
     ]
-    return table(["function", "time ratio", "a copy's time ratio", "peak memory, MiB"], rows)
+    return table(["function", "time ratio", "a copy's time ratio", "peak memory, in inputs"], rows)
 
 
 def chart(results: Sequence[Result], path: Path) -> None:
@@ -123,7 +127,7 @@ def chart(results: Sequence[Result], path: Path) -> None:
     for column, marker in zip(zip(*groups, strict=True), "os^D", strict=False):
         ratios, label = [result.speedup for result in column], str(column[0].case)
         axes.scatter(ratios, places, 12, "#333333", marker, label=label)
-    axes.set_yticks(places, [f"{group[0].route}: {group[0].function}" for group in groups])
+    axes.set_yticks(places, [f"{group[0].way}: {group[0].label}" for group in groups])
     axes.set(xscale="log", xlabel="peer's time / ours (bars: geometric mean)", ymargin=0.01)
     axes.set_xticks(ticks := [0.25, 0.5, 1, 2, 4, 8, 16, 32], map(str, ticks))
     axes.minorticks_off()
