@@ -1,0 +1,146 @@
+"""New tensors. Every size may be a scalar tensor."""
+
+import math
+from typing import Any, Literal
+
+import numpy as np
+import tensorflow as tf
+
+from nanproof._backends.tensorflow.namespace._conversion import Device, as_tensor, asarray, placed
+from nanproof._backends.tensorflow.namespace._dtypes import DEFAULTS, DType
+from nanproof._backends.tensorflow.namespace._manipulation import broadcast_arrays
+from nanproof._backends.tensorflow.namespace._shapes import Size, shape_vector, size_along
+from nanproof._core.typing import Array, ArrayLike
+
+
+def _range_length(start: ArrayLike, stop: ArrayLike, step: ArrayLike, whole: bool) -> Size:
+    if any(tf.is_tensor(bound) for bound in (start, stop, step)):
+        dtype = tf.int64 if whole else tf.float64
+        start, stop, step = (asarray(bound, dtype=dtype) for bound in (start, stop, step))
+        return tf.maximum(tf.cast(-((start - stop) // step), tf.int64), 0)
+    if step == 0:
+        raise ValueError("`step` must not be 0.")
+    return len(range(start, stop, step)) if whole else max(math.ceil((stop - start) / step), 0)
+
+
+def arange(
+    start: ArrayLike,
+    /,
+    stop: ArrayLike = None,
+    step: ArrayLike = 1,
+    *,
+    dtype: DType = None,
+    device: Device = None,
+) -> Array:
+    if stop is None:
+        start, stop = 0, start
+    with placed(device):
+        bounds = [as_tensor(bound) for bound in (start, stop, step)]
+        whole = all(bound.dtype.is_integer for bound in bounds)
+        if dtype is None:
+            dtypes = [bound.dtype for bound in bounds if bound.dtype.is_integer == whole]
+            dtype = max(dtypes, key=lambda dtype: dtype.size)
+        # `tf.range` lacks most dtypes, refuses an empty range, and adds up its rounding errors.
+        wide = tf.int64 if whole else tf.float64
+        length = asarray(_range_length(start, stop, step, whole), dtype=tf.int64)
+        first, stride = (
+            tf.cast(bounds[0], wide) if whole else asarray(start, dtype=wide),
+            tf.cast(bounds[2], wide) if whole else asarray(step, dtype=wide),
+        )
+        return tf.cast(first + stride * tf.cast(tf.range(length), wide), dtype)
+
+
+def linspace(
+    start: complex,
+    stop: complex,
+    /,
+    num: int,
+    *,
+    dtype: DType = None,
+    device: Device = None,
+    endpoint: bool = True,
+) -> Array:
+    with np.errstate(all="ignore"):
+        points = np.linspace(start + 0.0, stop + 0.0, num, endpoint=endpoint)
+    if dtype is None:
+        dtype = DEFAULTS[complex if np.iscomplexobj(points) else float]
+    return asarray(points, dtype=dtype, device=device)
+
+
+def full(shape: Any, fill_value: ArrayLike, *, dtype: DType = None, device: Device = None) -> Array:
+    with placed(device):
+        return tf.fill(shape_vector(shape), asarray(fill_value, dtype=dtype))
+
+
+def zeros(shape: Any, *, dtype: DType = None, device: Device = None) -> Array:
+    return full(shape, 0.0, dtype=dtype, device=device)
+
+
+def ones(shape: Any, *, dtype: DType = None, device: Device = None) -> Array:
+    return full(shape, 1.0, dtype=dtype, device=device)
+
+
+def empty(shape: Any, *, dtype: DType = None, device: Device = None) -> Array:
+    return zeros(shape, dtype=dtype, device=device)
+
+
+def full_like(
+    x: Array, /, fill_value: ArrayLike, *, dtype: DType = None, device: Device = None
+) -> Array:
+    x = as_tensor(x)
+    with placed(device):
+        return tf.fill(tf.shape(x), asarray(fill_value, dtype=dtype or x.dtype))
+
+
+def zeros_like(x: Array, /, *, dtype: DType = None, device: Device = None) -> Array:
+    with placed(device):
+        return tf.zeros_like(x, dtype)
+
+
+def ones_like(x: Array, /, *, dtype: DType = None, device: Device = None) -> Array:
+    with placed(device):
+        return tf.ones_like(x, dtype)
+
+
+def empty_like(x: Array, /, *, dtype: DType = None, device: Device = None) -> Array:
+    return zeros_like(x, dtype=dtype, device=device)
+
+
+def _diagonal_offsets(rows: Size, columns: Size) -> Array:
+    """For each entry of a matrix, how far above the main diagonal it lies."""
+    return tf.range(tf.cast(columns, tf.int64)) - tf.range(tf.cast(rows, tf.int64))[:, None]
+
+
+def eye(
+    n_rows: Size, n_cols: Size = None, /, *, k: int = 0, dtype: DType = None, device: Device = None
+) -> Array:
+    with placed(device):
+        offsets = _diagonal_offsets(n_rows, n_rows if n_cols is None else n_cols)
+        return tf.cast(tf.equal(offsets, k), dtype or DEFAULTS[float])
+
+
+def _triangle(x: Array, compare: Any, k: int) -> Array:
+    x = as_tensor(x)
+    kept = compare(_diagonal_offsets(size_along(x, -2), size_along(x, -1)), k)
+    return tf.where(kept, x, tf.zeros((), x.dtype))
+
+
+def tril(x: Array, /, *, k: int = 0) -> Array:
+    return _triangle(x, tf.less_equal, k)
+
+
+def triu(x: Array, /, *, k: int = 0) -> Array:
+    return _triangle(x, tf.greater_equal, k)
+
+
+def meshgrid(*arrays: Array, indexing: Literal["xy", "ij"] = "xy") -> tuple[Array, ...]:
+    if indexing not in ("xy", "ij"):
+        raise ValueError(f"`indexing` must be 'xy' or 'ij', got {indexing!r}.")
+    axes = list(range(len(arrays)))
+    if indexing == "xy":
+        axes[:2] = axes[:2][::-1]
+    lines = [
+        tf.reshape(x, [size_along(x, 0) if i == axis else 1 for i in range(len(arrays))])
+        for x, axis in zip(map(as_tensor, arrays), axes, strict=True)
+    ]
+    return broadcast_arrays(*lines)

@@ -1,0 +1,123 @@
+"""Factorisations of matrices, and what is computed from them. Halves are computed in float32."""
+
+from collections.abc import Callable
+from typing import Any, Literal, NamedTuple
+
+import tensorflow as tf
+
+from nanproof._backends.tensorflow.namespace._conversion import (
+    as_inexact,
+    asarray,
+    promote_pair,
+    without_halves,
+)
+from nanproof._backends.tensorflow.namespace._dtypes import INDEX, finfo
+from nanproof._backends.tensorflow.namespace._shapes import broadcast_leading, size_along
+from nanproof._core.typing import Array, ArrayLike
+
+
+class EigResult(NamedTuple):
+    eigenvalues: Array
+    eigenvectors: Array
+
+
+class QRResult(NamedTuple):
+    Q: Array
+    R: Array
+
+
+class SlogdetResult(NamedTuple):
+    sign: Array
+    logabsdet: Array
+
+
+class SVDResult(NamedTuple):
+    U: Array
+    S: Array
+    Vh: Array
+
+
+def _on_matrices(operation: Callable[[Array], Any], x: Array) -> Any:
+    x = as_inexact(x)
+    if x.shape.rank in (0, 1):
+        raise ValueError(f"`x` must have at least two axes, got shape {x.shape}.")
+    return without_halves(operation, x)
+
+
+def cholesky(x: Array, /, *, upper: bool = False) -> Array:
+    lower = _on_matrices(tf.linalg.cholesky, x)
+    return tf.linalg.adjoint(lower) if upper else lower
+
+
+def det(x: Array, /) -> Array:
+    return _on_matrices(tf.linalg.det, x)
+
+
+def slogdet(x: Array, /) -> SlogdetResult:
+    sign, logarithm = _on_matrices(tf.linalg.slogdet, x)
+    return SlogdetResult(sign, tf.math.real(logarithm))
+
+
+def inv(x: Array, /) -> Array:
+    return _on_matrices(tf.linalg.inv, x)
+
+
+def solve(x1: Array, x2: Array, /) -> Array:
+    x1, x2 = map(as_inexact, promote_pair(x1, x2))
+    if x2.shape.rank == 1:
+        return solve(x1, x2[:, None])[..., 0]
+    return without_halves(tf.linalg.solve, *broadcast_leading(x1, x2, kept=2))
+
+
+def eig(x: Array, /) -> EigResult:
+    return EigResult(*_on_matrices(tf.linalg.eig, x))
+
+
+def eigvals(x: Array, /) -> Array:
+    return eig(x).eigenvalues
+
+
+def eigh(x: Array, /) -> EigResult:
+    values, vectors = _on_matrices(tf.linalg.eigh, x)
+    return EigResult(tf.math.real(values), vectors)
+
+
+def eigvalsh(x: Array, /) -> Array:
+    return tf.math.real(_on_matrices(tf.linalg.eigvalsh, x))
+
+
+def qr(x: Array, /, *, mode: Literal["reduced", "complete"] = "reduced") -> QRResult:
+    if mode not in ("reduced", "complete"):
+        raise ValueError(f"`mode` must be 'reduced' or 'complete', got {mode!r}.")
+    return QRResult(*_on_matrices(lambda x: tf.linalg.qr(x, mode == "complete"), x))
+
+
+def svd(x: Array, /, *, full_matrices: bool = True) -> SVDResult:
+    values, left, right = _on_matrices(lambda x: tf.linalg.svd(x, full_matrices), x)
+    return SVDResult(left, values, tf.linalg.adjoint(right))
+
+
+def svdvals(x: Array, /) -> Array:
+    return _on_matrices(lambda x: tf.linalg.svd(x, compute_uv=False), x)
+
+
+def _significant(values: Array, x: Array, rtol: ArrayLike) -> Array:
+    """Which of the singular values of `x` are more than rounding error."""
+    if rtol is None:
+        longer_side = tf.maximum(size_along(x, -2), size_along(x, -1))
+        rtol = tf.cast(longer_side, values.dtype) * finfo(values).eps
+    return values > asarray(rtol, dtype=values.dtype)[..., None] * values[..., :1]
+
+
+def matrix_rank(x: Array, /, *, rtol: ArrayLike = None) -> Array:
+    x = as_inexact(x)
+    return tf.reduce_sum(tf.cast(_significant(svdvals(x), x, rtol), INDEX), -1)
+
+
+def pinv(x: Array, /, *, rtol: ArrayLike = None) -> Array:
+    x = as_inexact(x)
+    left, values, right = svd(x, full_matrices=False)
+    kept = _significant(values, x, rtol)
+    inverses = tf.cast(kept, values.dtype) / tf.where(kept, values, tf.ones_like(values))
+    scaled = tf.cast(inverses, x.dtype)[..., None] * right
+    return tf.matmul(scaled, left, adjoint_a=True, adjoint_b=True)

@@ -1,0 +1,145 @@
+"""Reductions, running totals and differences."""
+
+import math
+from collections.abc import Callable
+
+import tensorflow as tf
+
+from nanproof._backends.tensorflow.namespace._arithmetic import may_drop_nan
+from nanproof._backends.tensorflow.namespace._conversion import (
+    as_inexact,
+    as_tensor,
+    astype,
+    without_halves,
+    without_rare_integers,
+)
+from nanproof._backends.tensorflow.namespace._dtypes import DEFAULTS, DType
+from nanproof._backends.tensorflow.namespace._elementwise import root, squared_magnitude
+from nanproof._backends.tensorflow.namespace._logic import isfinite
+from nanproof._backends.tensorflow.namespace._manipulation import concat
+from nanproof._backends.tensorflow.namespace._shapes import (
+    as_tuple,
+    normalize_axes,
+    rank_of,
+    size_along,
+    sizes_of,
+)
+from nanproof._core.typing import Array, Axis
+
+
+def _for_totals(x: Array, dtype: DType) -> Array:
+    """`x` in the dtype of its sums and products: integers are at least as wide as the default."""
+    x = as_tensor(x)
+    if dtype is not None:
+        return astype(x, dtype)
+    if x.dtype.size >= 4 or x.dtype.is_floating:
+        return x
+    return tf.cast(x, tf.uint32 if x.dtype.is_unsigned else DEFAULTS[int])
+
+
+def _converted(x: Array, dtype: DType) -> Array:
+    return as_tensor(x) if dtype is None else astype(x, dtype)
+
+
+def _reduction(
+    operation: Callable[[Array, Axis, bool], Array],
+    prepare: Callable[[Array, DType], Array] = _converted,
+) -> Callable[..., Array]:
+    def reduce(
+        x: Array, /, *, axis: Axis = None, dtype: DType = None, keepdims: bool = False
+    ) -> Array:
+        return operation(prepare(x, dtype), axis, keepdims)
+
+    return reduce
+
+
+def _accumulating(operation: Callable[..., Array]) -> Callable[[Array, Axis, bool], Array]:
+    return lambda x, axis, keepdims: without_halves(lambda x: operation(x, axis, keepdims), x)
+
+
+def _extreme(operation: Callable[..., Array]) -> Callable[[Array, Axis, bool], Array]:
+    def keeping_nan(x: Array, axis: Axis, keepdims: bool) -> Array:
+        result = operation(x, axis, keepdims)
+        if not may_drop_nan(x):
+            return result
+        has_nan = tf.reduce_any(tf.math.is_nan(x), axis, keepdims)
+        return tf.where(has_nan, tf.constant(math.nan, x.dtype), result)
+
+    return keeping_nan
+
+
+def _as_truth(x: Array, dtype: DType) -> Array:
+    return astype(_converted(x, dtype), tf.bool)
+
+
+sum = _reduction(_accumulating(tf.reduce_sum), _for_totals)
+prod = _reduction(_accumulating(tf.reduce_prod), _for_totals)
+mean = _reduction(_accumulating(tf.reduce_mean), lambda x, dtype: as_inexact(_converted(x, dtype)))
+max, min = _reduction(_extreme(tf.reduce_max)), _reduction(_extreme(tf.reduce_min))
+any, all = _reduction(tf.reduce_any, _as_truth), _reduction(tf.reduce_all, _as_truth)
+
+
+def _variance(x: Array, axis: Axis, correction: float, keepdims: bool) -> Array:
+    deviations = x - tf.reduce_mean(x, axis, keepdims=True)
+    squares = tf.reduce_sum(squared_magnitude(deviations), axis, keepdims)
+    sizes = [tf.size(x, tf.int64)] if axis is None else [size_along(x, i) for i in as_tuple(axis)]
+    freedom = tf.cast(math.prod(sizes), squares.dtype) - correction
+    return squares / tf.where(freedom > 0, freedom, tf.constant(math.nan, squares.dtype))
+
+
+def var(
+    x: Array, /, *, axis: Axis = None, correction: float = 0.0, keepdims: bool = False
+) -> Array:
+    return without_halves(lambda x: _variance(x, axis, correction, keepdims), as_inexact(x))
+
+
+def std(
+    x: Array, /, *, axis: Axis = None, correction: float = 0.0, keepdims: bool = False
+) -> Array:
+    return without_halves(lambda x: root(_variance(x, axis, correction, keepdims)), as_inexact(x))
+
+
+def _running_product(x: Array, axis: int) -> Array:
+    product = tf.math.cumprod(x, axis)
+    if x.dtype.is_integer:
+        return product
+    # TensorFlow's gradient divides by each factor, and gives 0 for a factor of 0. The first such
+    # factor does have a slope, the product of the others, which a term of value 0 supplies.
+    zero = tf.equal(x, 0)
+    first_zero = zero & tf.equal(tf.cumsum(tf.cast(zero, tf.int32), axis), 1)
+    nothing = tf.zeros_like(x)
+    others = tf.math.cumprod(tf.where(first_zero, tf.ones_like(x), x), axis)
+    factor = tf.cumsum(tf.where(first_zero, x, nothing), axis)
+    return product + factor * tf.where(isfinite(others), others, nothing)
+
+
+def _cumulative(operation: Callable[[Array, int], Array], initial: int) -> Callable[..., Array]:
+    def accumulate(
+        x: Array, /, *, axis: int | None = None, dtype: DType = None, include_initial: bool = False
+    ) -> Array:
+        x, along = _for_totals(x, dtype), axis or 0
+        if include_initial:
+            sizes = sizes_of(x)
+            sizes[along] = 1
+            x = tf.concat([tf.fill(sizes, tf.constant(initial, x.dtype)), x], along)
+        widened = without_rare_integers if x.dtype.is_integer else without_halves
+        return widened(lambda x: operation(x, along), x)
+
+    return accumulate
+
+
+cumulative_sum, cumulative_prod = _cumulative(tf.cumsum, 0), _cumulative(_running_product, 1)
+
+
+def diff(
+    x: Array, /, *, axis: int = -1, n: int = 1, prepend: Array = None, append: Array = None
+) -> Array:
+    if n < 0:
+        raise ValueError(f"`n` must be at least 0, got {n}.")
+    x = concat([part for part in (prepend, x, append) if part is not None], axis=axis)
+    if axis >= 0:
+        axis = normalize_axes(axis, rank_of(x))[0] - rank_of(x)
+    later_axes = [slice(None)] * (-1 - axis)
+    for _ in range(n):
+        x = x[..., 1:, *later_axes] - x[..., :-1, *later_axes]
+    return x
