@@ -31,7 +31,7 @@ def positive(x: Array, /) -> Array:
 
 def negative(x: Array, /) -> Array:
     x = as_tensor(x)
-    return tf.zeros_like(x) - x if x.dtype.is_unsigned else tf.negative(x)
+    return tf.bitwise.invert(x) + 1 if x.dtype.is_unsigned else tf.negative(x)
 
 
 def abs(x: Array, /) -> Array:

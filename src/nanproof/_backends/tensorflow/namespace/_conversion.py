@@ -20,7 +20,7 @@ from nanproof._core.typing import Array, ArrayLike
 Device: TypeAlias = str | None
 
 _DLPACK_CPU = 1
-_PYTHON_TYPES = {"b": bool, "i": int, "f": float, "c": complex}
+_NARROWER_DEFAULTS = {"f": DEFAULTS[float], "c": DEFAULTS[complex]}  # than NumPy's
 
 
 def placed(device: Device) -> contextlib.AbstractContextManager[Any]:
@@ -39,14 +39,6 @@ def astype(x: Array, dtype: DType, /, *, copy: bool = True, device: Device = Non
     return tf.cast(x, dtype)
 
 
-def _default_dtype(array: Any) -> DType:
-    """The dtype for Python's numbers, which NumPy has read into `array`."""
-    dtype = DEFAULTS.get(_PYTHON_TYPES.get(array.dtype.kind, object))
-    if dtype is None or (dtype.is_integer and (array != array.astype(np.int32)).any()):
-        return tf.as_dtype(array.dtype)
-    return dtype
-
-
 def _from_host(obj: ArrayLike, dtype: DType) -> Array:
     leaves = tf.nest.flatten(obj)
     if any(tf.is_tensor(leaf) for leaf in leaves):
@@ -54,10 +46,12 @@ def _from_host(obj: ArrayLike, dtype: DType) -> Array:
             dtype = result_type(*leaves)
         return tf.stack([asarray(entry, dtype=dtype) for entry in obj])
     if dtype is None and all(type(leaf) in DEFAULTS or type(leaf) is range for leaf in leaves):
-        dtype = _default_dtype(np.asarray(obj))
+        read = np.asarray(obj).dtype
+        dtype = _NARROWER_DEFAULTS.get(read.kind, read)
     # Through NumPy, since `tf.cast` would round a Python number to float32 first.
+    host_dtype = None if dtype is None else tf.as_dtype(dtype).as_numpy_dtype
     with np.errstate(over="ignore"):
-        return tf.constant(np.array(obj, dtype and tf.as_dtype(dtype).as_numpy_dtype))
+        return tf.constant(np.array(obj, host_dtype))
 
 
 def asarray(
@@ -66,7 +60,7 @@ def asarray(
     if copy is False and not (isinstance(obj, tf.Tensor) and dtype in (None, obj.dtype)):
         raise ValueError("`copy` is False, but only a tensor of the same dtype needs no copy.")
     if tf.is_tensor(obj):
-        tensor = tf.convert_to_tensor(obj)
+        tensor = as_tensor(obj)
         return astype(tensor, tensor.dtype if dtype is None else dtype, device=device)
     with placed(device):
         return _from_host(obj, dtype)
@@ -87,7 +81,9 @@ def from_dlpack(x: Any, /, *, device: Device = None, copy: bool | None = None) -
 
 
 def as_tensor(x: ArrayLike) -> Array:
-    return x if isinstance(x, tf.Tensor) else asarray(x)
+    if isinstance(x, tf.Tensor):
+        return x
+    return tf.convert_to_tensor(x) if tf.is_tensor(x) else _from_host(x, None)
 
 
 def as_inexact(x: ArrayLike) -> Array:

@@ -7,7 +7,7 @@ import numpy as np
 import tensorflow as tf
 
 from nanproof._backends.tensorflow.namespace._conversion import Device, as_tensor, asarray, placed
-from nanproof._backends.tensorflow.namespace._dtypes import DEFAULTS, DType
+from nanproof._backends.tensorflow.namespace._dtypes import DEFAULTS, DType, result_type
 from nanproof._backends.tensorflow.namespace._manipulation import broadcast_arrays
 from nanproof._backends.tensorflow.namespace._shapes import Size, shape_vector, size_along
 from nanproof._core.typing import Array, ArrayLike
@@ -34,20 +34,17 @@ def arange(
 ) -> Array:
     if stop is None:
         start, stop = 0, start
+    bounds = (start, stop, step)
     with placed(device):
-        bounds = [as_tensor(bound) for bound in (start, stop, step)]
-        whole = all(bound.dtype.is_integer for bound in bounds)
+        whole = all(as_tensor(bound).dtype.is_integer for bound in bounds)
         if dtype is None:
-            dtypes = [bound.dtype for bound in bounds if bound.dtype.is_integer == whole]
-            dtype = max(dtypes, key=lambda dtype: dtype.size)
+            given = [b.dtype for b in bounds if tf.is_tensor(b) and b.dtype.is_integer == whole]
+            dtype = result_type(*given) if given else DEFAULTS[int if whole else float]
         # `tf.range` lacks most dtypes, refuses an empty range, and adds up its rounding errors.
         wide = tf.int64 if whole else tf.float64
-        length = asarray(_range_length(start, stop, step, whole), dtype=tf.int64)
-        first, stride = (
-            tf.cast(bounds[0], wide) if whole else asarray(start, dtype=wide),
-            tf.cast(bounds[2], wide) if whole else asarray(step, dtype=wide),
-        )
-        return tf.cast(first + stride * tf.cast(tf.range(length), wide), dtype)
+        steps = tf.range(asarray(_range_length(start, stop, step, whole), dtype=tf.int64))
+        first, stride = (asarray(as_tensor(b) if whole else b, dtype=wide) for b in (start, step))
+        return tf.cast(first + stride * tf.cast(steps, wide), dtype)
 
 
 def linspace(

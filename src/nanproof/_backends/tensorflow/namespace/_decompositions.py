@@ -1,5 +1,6 @@
 """Factorisations of matrices, and what is computed from them. Halves are computed in float32."""
 
+import math
 from collections.abc import Callable
 from typing import Any, Literal, NamedTuple
 
@@ -12,6 +13,7 @@ from nanproof._backends.tensorflow.namespace._conversion import (
     without_halves,
 )
 from nanproof._backends.tensorflow.namespace._dtypes import INDEX, finfo
+from nanproof._backends.tensorflow.namespace._elementwise import with_value
 from nanproof._backends.tensorflow.namespace._shapes import broadcast_leading, size_along
 from nanproof._core.typing import Array, ArrayLike
 
@@ -86,10 +88,21 @@ def eigvalsh(x: Array, /) -> Array:
     return tf.math.real(_on_matrices(tf.linalg.eigvalsh, x))
 
 
+def _scaled_qr(x: Array, complete: bool) -> tuple[Array, Array]:
+    """TensorFlow squares the entries, so bring the largest near 1, by an exact factor."""
+    largest = tf.stop_gradient(tf.reduce_max(tf.abs(x), [-2, -1], keepdims=True))
+    exponent = tf.round(tf.math.log(largest) / math.log(2))
+    limit = finfo(x).maxexp - 2
+    exponent = tf.where(tf.math.is_finite(exponent), tf.clip_by_value(exponent, -limit, limit), 0)
+    two = tf.constant(2, exponent.dtype)
+    q, r = tf.linalg.qr(x * tf.cast(two**-exponent, x.dtype), complete)
+    return q, r * tf.cast(two**exponent, x.dtype)
+
+
 def qr(x: Array, /, *, mode: Literal["reduced", "complete"] = "reduced") -> QRResult:
     if mode not in ("reduced", "complete"):
         raise ValueError(f"`mode` must be 'reduced' or 'complete', got {mode!r}.")
-    return QRResult(*_on_matrices(lambda x: tf.linalg.qr(x, mode == "complete"), x))
+    return QRResult(*_on_matrices(lambda x: _scaled_qr(x, mode == "complete"), x))
 
 
 def svd(x: Array, /, *, full_matrices: bool = True) -> SVDResult:
@@ -114,10 +127,28 @@ def matrix_rank(x: Array, /, *, rtol: ArrayLike = None) -> Array:
     return tf.reduce_sum(tf.cast(_significant(svdvals(x), x, rtol), INDEX), -1)
 
 
-def pinv(x: Array, /, *, rtol: ArrayLike = None) -> Array:
-    x = as_inexact(x)
-    left, values, right = svd(x, full_matrices=False)
+def _pinv_near(x: Array, left: Array, inverses: Array, right: Array) -> Array:
+    """The pseudoinverse again, to second order in `x`, from constant factors of `x` itself.
+
+    While the rank holds, pinv(x) = R (C* x R)^-1 C* for any bases C of its columns and R of its
+    rows. Differentiating the factors would fail where singular values repeat, as the identity's do.
+    """
+    columns = tf.matmul(x, right * inverses, adjoint_b=True)
+    rows = tf.matmul(x, left * tf.linalg.matrix_transpose(inverses), adjoint_a=True)
+    core = inverses * tf.matmul(columns, x @ rows, adjoint_a=True)  # the identity, where kept
+    change = core - tf.stop_gradient(core)
+    solved = inverses * tf.linalg.adjoint(columns)
+    return rows @ (solved - change @ (solved - change @ solved))
+
+
+def _pinv(x: Array, rtol: ArrayLike) -> Array:
+    left, values, right = svd(tf.stop_gradient(x), full_matrices=False)
     kept = _significant(values, x, rtol)
     inverses = tf.cast(kept, values.dtype) / tf.where(kept, values, tf.ones_like(values))
-    scaled = tf.cast(inverses, x.dtype)[..., None] * right
-    return tf.matmul(scaled, left, adjoint_a=True, adjoint_b=True)
+    inverses = tf.cast(inverses, x.dtype)[..., None]
+    value = tf.matmul(inverses * right, left, adjoint_a=True, adjoint_b=True)
+    return with_value(_pinv_near(x, left, inverses, right), value)
+
+
+def pinv(x: Array, /, *, rtol: ArrayLike = None) -> Array:
+    return _on_matrices(lambda x: _pinv(x, rtol), x)

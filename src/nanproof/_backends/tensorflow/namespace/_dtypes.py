@@ -26,10 +26,10 @@ KINDS = {
 }
 SIGNED_OF_SIZE = {dtype.size: dtype for dtype in SIGNED}
 
-# What `tf.constant` makes of Python's numbers, so that results mix with it under `+` and `*`.
-# Complex numbers differ: the standard wants them as wide as the default float.
-DEFAULTS = {bool: tf.bool, int: tf.int32, float: tf.float32, complex: tf.complex64}
 INDEX = tf.int64
+# The default integer is the index dtype, unlike `tf.constant`'s: a tensor's operators do not
+# promote, and portable code writes `xp.arange(n) == xp.argmax(x)`.
+DEFAULTS = {bool: tf.bool, int: INDEX, float: tf.float32, complex: tf.complex64}
 
 
 def _dtype_of(value: Any) -> DType:

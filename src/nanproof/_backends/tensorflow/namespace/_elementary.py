@@ -4,6 +4,7 @@ import math
 
 import tensorflow as tf
 
+from nanproof._backends.tensorflow.namespace._arithmetic import copysign
 from nanproof._backends.tensorflow.namespace._conversion import (
     as_inexact,
     promote_pair,
@@ -13,19 +14,56 @@ from nanproof._backends.tensorflow.namespace._elementwise import Unary, binary, 
 from nanproof._core.typing import Array, ArrayLike
 
 
-def _elementary(operation: Unary) -> Unary:
+def _elementary(operation: Unary, on_complex: Unary | None = None) -> Unary:
     def function(x: Array, /) -> Array:
-        return operation(as_inexact(x))
+        x = as_inexact(x)
+        return on_complex(x) if on_complex and x.dtype.is_complex else operation(x)
 
     return function
 
 
+def _near_zero(z: Array, accurate: Unary, plain: Array) -> Array:
+    """TensorFlow's complex `expm1` and `log1p` make NaN of infinities, so use them near 0 alone."""
+    near = tf.abs(z) < 0.5
+    return tf.where(near, accurate(tf.where(near, z, tf.zeros_like(z))), plain)
+
+
+def _plus(z: Array, number: float) -> Array:
+    """A sum that keeps the sign of an imaginary zero, which picks the side of a branch cut."""
+    return tf.complex(tf.math.real(z) + number, tf.math.imag(z))
+
+
+def _complex_log(z: Array) -> Array:
+    # TensorFlow's own gives NaN once the square of a part overflows. Even `abs` may, unhalved.
+    x, y = tf.math.real(z), tf.math.imag(z)
+    scale = tf.where(tf.math.is_inf(tf.abs(z)), tf.constant(0.5, x.dtype), 1)
+    size = tf.abs(tf.complex(scale * x, scale * y))
+    return tf.complex(tf.math.log(size) - tf.math.log(scale), tf.atan2(y, x))
+
+
+def _complex_expm1(z: Array) -> Array:
+    value = _near_zero(z, tf.math.expm1, _plus(tf.exp(z), -1))
+    return tf.where(tf.equal(z, 0), _plus(z, 0), value)  # the real part is +0 even at -0
+
+
+def _complex_log1p(z: Array) -> Array:
+    return _near_zero(z, tf.math.log1p, _complex_log(_plus(z, 1)))
+
+
+def _complex_tanh(z: Array) -> Array:
+    # Far out, C gives the imaginary zero the sign of sin(2y), and the standard that of y.
+    value = tf.tanh(z)
+    limit = tf.complex(tf.math.real(value), copysign(0.0, tf.math.imag(z)))
+    return tf.where(tf.math.is_inf(tf.math.real(z)), limit, value)
+
+
 sqrt = _elementary(tf.sqrt)
-exp, expm1 = _elementary(tf.exp), _elementary(tf.math.expm1)
-log, log1p = _elementary(tf.math.log), _elementary(tf.math.log1p)
+exp, log = _elementary(tf.exp), _elementary(tf.math.log, _complex_log)
+expm1 = _elementary(tf.math.expm1, _complex_expm1)
+log1p = _elementary(tf.math.log1p, _complex_log1p)
 sin, cos, tan = _elementary(tf.sin), _elementary(tf.cos), _elementary(tf.tan)
 asin, acos, atan = _elementary(tf.asin), _elementary(tf.acos), _elementary(tf.atan)
-sinh, cosh, tanh = _elementary(tf.sinh), _elementary(tf.cosh), _elementary(tf.tanh)
+sinh, cosh, tanh = _elementary(tf.sinh), _elementary(tf.cosh), _elementary(tf.tanh, _complex_tanh)
 asinh, acosh, atanh = _elementary(tf.asinh), _elementary(tf.acosh), _elementary(tf.atanh)
 atan2 = binary(tf.atan2)
 

@@ -64,10 +64,12 @@ def broadcast_leading(x1: Array, x2: Array, kept: int) -> tuple[Array, Array]:
     if first.is_fully_defined() and first == second:
         return x1, x2
     known = tf.broadcast_static_shape(first, second)
-    leading = tf.broadcast_dynamic_shape(tf.shape(x1)[:-kept], tf.shape(x2)[:-kept])
+    shape1, shape2 = tf.shape(x1), tf.shape(x2)
+    leading = tf.broadcast_dynamic_shape(shape1[:-kept], shape2[:-kept])
 
-    def broadcast(x: Array) -> Array:
-        wide = tf.broadcast_to(x, tf.concat([leading, tf.shape(x)[-kept:]], 0))
-        return tf.ensure_shape(wide, known.concatenate(x.shape[-kept:]))
+    def broadcast(x: Array, shape: Array) -> Array:
+        wide = tf.broadcast_to(x, tf.concat([leading, shape[-kept:]], 0))
+        wide.set_shape(known.concatenate(x.shape[-kept:]))
+        return wide
 
-    return broadcast(x1), broadcast(x2)
+    return broadcast(x1, shape1), broadcast(x2, shape2)

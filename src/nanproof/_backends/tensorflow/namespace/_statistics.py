@@ -14,7 +14,7 @@ from nanproof._backends.tensorflow.namespace._conversion import (
     without_rare_integers,
 )
 from nanproof._backends.tensorflow.namespace._dtypes import DEFAULTS, DType
-from nanproof._backends.tensorflow.namespace._elementwise import root, squared_magnitude
+from nanproof._backends.tensorflow.namespace._elementwise import by_parts, root, squared_magnitude
 from nanproof._backends.tensorflow.namespace._logic import isfinite
 from nanproof._backends.tensorflow.namespace._manipulation import concat
 from nanproof._backends.tensorflow.namespace._shapes import (
@@ -28,13 +28,13 @@ from nanproof._core.typing import Array, Axis
 
 
 def _for_totals(x: Array, dtype: DType) -> Array:
-    """`x` in the dtype of its sums and products: integers are at least as wide as the default."""
+    """`x` in the dtype of its sums and products: integers are as wide as the default."""
     x = as_tensor(x)
     if dtype is not None:
         return astype(x, dtype)
-    if x.dtype.size >= 4 or x.dtype.is_floating:
+    if x.dtype.is_floating or x.dtype.is_complex:
         return x
-    return tf.cast(x, tf.uint32 if x.dtype.is_unsigned else DEFAULTS[int])
+    return tf.cast(x, tf.uint64 if x.dtype.is_unsigned else DEFAULTS[int])
 
 
 def _converted(x: Array, dtype: DType) -> Array:
@@ -72,9 +72,15 @@ def _as_truth(x: Array, dtype: DType) -> Array:
     return astype(_converted(x, dtype), tf.bool)
 
 
+def _mean(x: Array, axis: Axis, keepdims: bool) -> Array:
+    if x.dtype.is_complex:  # TensorFlow's complex mean of nothing is 0
+        return by_parts(lambda part: _mean(part, axis, keepdims), x)
+    return tf.reduce_mean(x, axis, keepdims)
+
+
 sum = _reduction(_accumulating(tf.reduce_sum), _for_totals)
 prod = _reduction(_accumulating(tf.reduce_prod), _for_totals)
-mean = _reduction(_accumulating(tf.reduce_mean), lambda x, dtype: as_inexact(_converted(x, dtype)))
+mean = _reduction(_accumulating(_mean), lambda x, dtype: as_inexact(_converted(x, dtype)))
 max, min = _reduction(_extreme(tf.reduce_max)), _reduction(_extreme(tf.reduce_min))
 any, all = _reduction(tf.reduce_any, _as_truth), _reduction(tf.reduce_all, _as_truth)
 
@@ -100,13 +106,13 @@ def std(
 
 
 def _running_product(x: Array, axis: int) -> Array:
-    product = tf.math.cumprod(x, axis)
     if x.dtype.is_integer:
-        return product
-    # TensorFlow's gradient divides by each factor, and gives 0 for a factor of 0. The first such
-    # factor does have a slope, the product of the others, which a term of value 0 supplies.
+        return tf.math.cumprod(x, axis)
+    # A gradient that divides by each factor misses the slope of the first 0, which is the product
+    # of the others. So that factor is a constant here, and a term of value 0 supplies its slope.
     zero = tf.equal(x, 0)
     first_zero = zero & tf.equal(tf.cumsum(tf.cast(zero, tf.int32), axis), 1)
+    product = tf.math.cumprod(tf.where(first_zero, tf.stop_gradient(x), x), axis)
     nothing = tf.zeros_like(x)
     others = tf.math.cumprod(tf.where(first_zero, tf.ones_like(x), x), axis)
     factor = tf.cumsum(tf.where(first_zero, x, nothing), axis)
