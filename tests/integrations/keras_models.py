@@ -61,6 +61,19 @@ def train(model, **options):
     return run.history["loss"]
 
 
+def adjustable(strength, temperature):
+    """Return a compiled classifier whose two regularizers share `strength`."""
+    dense = keras.layers.Dense(
+        CLASSES,
+        kernel_regularizer=EntropyRegularizer(strength),
+        activity_regularizer=EntropyRegularizer(strength, mode="softmax", axis=-1),
+    )
+    model = keras.Sequential([keras.Input((FEATURES,)), dense, LogSoftmax(temperature=temperature)])
+    dense.kernel.assign(edgy_kernel())
+    model.compile("sgd", CrossEntropy())
+    return model
+
+
 def showcase():
     """Return a compiled model that uses every class, mostly with options that are not defaults."""
     inputs = keras.Input((FEATURES,))

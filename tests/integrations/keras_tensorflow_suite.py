@@ -12,9 +12,10 @@ import numpy as np
 import pytest
 import tensorflow as tf
 from numpy.testing import assert_allclose, assert_array_equal
+from scipy import special
 
 import nanproof as nf
-from integrations.keras_models import MODES, data, edgy_kernel, regularized, train
+from integrations.keras_models import MODES, adjustable, data, edgy_kernel, regularized, train
 from nanproof.keras import EntropyRegularizer, ReplaceNaN, Softmax
 
 # This has to come before TensorFlow's first operation.
@@ -22,6 +23,7 @@ tf.config.set_logical_device_configuration(
     tf.config.list_physical_devices("CPU")[0], [tf.config.LogicalDeviceConfiguration()] * 2
 )
 v1 = tf.compat.v1
+EXAMPLES = Path(__file__).parents[2] / "examples"
 
 
 @pytest.mark.parametrize("mode", MODES)
@@ -108,8 +110,65 @@ def test_a_saved_model_runs_without_nanproof(tmp_path):
     assert_allclose(entropies, [[math.log(2), 0]] * 2, rtol=1e-6)
 
 
+@pytest.mark.parametrize("jit_compile", [False, True])
+@pytest.mark.parametrize("variable", [tf.Variable, keras.Variable])
+def test_a_traced_step_follows_a_variable_without_tracing_again(variable, jit_compile):
+    strength, temperature = variable(1.0, trainable=False), variable(1.0, trainable=False)
+    regularizer, layer = EntropyRegularizer(strength), Softmax(temperature=temperature)
+
+    @tf.function(jit_compile=jit_compile)
+    def step(w):
+        with tf.GradientTape() as tape:
+            tape.watch(w)
+            penalty = regularizer(w)
+        return penalty, tape.gradient(penalty, w), layer(tf.math.log(w))
+
+    for value in (0.5, 2.0):
+        strength.assign(value)
+        temperature.assign(value)
+        penalty, slopes, probs = step(tf.constant([1.0, 3.0]))
+        assert_allclose(penalty, value * (math.log(4) - 0.75 * math.log(3)), 1e-6)
+        assert_allclose(slopes, value * math.log(3) * np.array([3, -1]) / 16, 1e-5)
+        assert_allclose(probs[0], 1 / (1 + 3 ** (1 / value)), 1e-6)
+    assert step.experimental_get_tracing_count() == 1
+
+
+def test_a_strength_may_be_a_v1_variable():
+    with tf.Graph().as_default(), v1.Session() as session:
+        strength = v1.get_variable("strength", initializer=1.0, trainable=False)
+        penalty = EntropyRegularizer(strength)(tf.ones(2))
+        session.run(strength.assign(3.0))
+        assert_allclose(session.run(penalty), 3 * math.log(2), 1e-6)
+
+
+@pytest.mark.parametrize("variable", [tf.Variable, keras.Variable])
+def test_a_model_with_variables_saves_and_exports_their_values(variable, tmp_path):
+    strength, temperature = variable(1.0, trainable=False), variable(1.0, trainable=False)
+    model = adjustable(strength, temperature)
+    strength.assign(0.25)
+    temperature.assign(2.0)
+    model.save(tmp_path / "model.keras")
+    model.export(tmp_path / "exported", verbose=False)
+    x, _ = data()
+    exported = tf.saved_model.load(tmp_path / "exported")
+    assert_allclose(
+        exported.serve(x), special.log_softmax(x @ edgy_kernel() / 2, axis=1), 1e-5, 1e-6
+    )
+    dense, last = keras.saving.load_model(tmp_path / "model.keras").layers
+    loaded = [dense.kernel_regularizer.strength, last.temperature]
+    assert all(isinstance(one, variable) for one in loaded)
+    assert [one.numpy() for one in loaded] == [0.25, 2]
+
+
+def test_the_annealing_example():
+    main = runpy.run_path(str(EXAMPLES / "annealed_regularizer.py"))["main"]
+    (annealed, loaded_strength), (plain, _) = main(0.25), main(0)
+    assert loaded_strength == 0.25
+    assert annealed[0] == plain[0]
+    assert np.less(annealed[1:], plain[1:]).all()
+
+
 def test_the_example(capsys):
-    example = Path(__file__).parents[2] / "examples" / "entropy_regularizer.py"
-    runpy.run_path(str(example), run_name="__main__")
+    runpy.run_path(str(EXAMPLES / "entropy_regularizer.py"), run_name="__main__")
     lines = capsys.readouterr().out.splitlines()
     assert [line.endswith(" 0 NaN") for line in lines] == [True] * 3 + [False] * 4

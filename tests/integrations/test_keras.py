@@ -21,7 +21,8 @@ def test_keras_suite(backend, saved_files):
     for package in ("keras", "scipy", backend):
         if importlib.util.find_spec(package) is None:
             pytest.skip(f"{package} is not installed")
-    suites = [HERE / "keras_suite.py", *HERE.glob(f"keras_{backend}_suite.py")]
+    suites = [HERE / "keras_suite.py", HERE / "keras_variables_suite.py"]
+    suites += HERE.glob(f"keras_{backend}_suite.py")
     result = subprocess.run(
         [sys.executable, "-m", "pytest", "-q", "--noconftest", "-p", "no:cacheprovider", *suites],
         env={**os.environ, "KERAS_BACKEND": backend, "NANPROOF_KERAS_FILES": str(saved_files)},

@@ -1,7 +1,7 @@
 """Softmax layers that exclude masked entries exactly."""
 
 import sys
-from typing import Any
+from typing import Any, Self
 
 import keras
 
@@ -10,13 +10,24 @@ from nanproof._calls.arguments import check_number
 from nanproof._core.typing import Axis
 from nanproof.keras._config import axes, register
 from nanproof.keras._masks import get_keras_mask, with_rank
+from nanproof.keras._variables import (
+    Adjustable,
+    check_variable,
+    current,
+    is_variable,
+    to_config,
+    with_variable,
+)
 
 
 class _SoftmaxLayer(keras.layers.Layer):  # type: ignore[misc]
-    def __init__(self, axis: Axis = -1, *, temperature: float = 1.0, **kwargs: Any) -> None:
+    def __init__(self, axis: Axis = -1, *, temperature: Adjustable = 1.0, **kwargs: Any) -> None:
         super().__init__(**kwargs)
         self.axis = axes(axis)
-        self.temperature = check_number("temperature", temperature, 0, sys.float_info.max)
+        if is_variable(temperature):
+            self.temperature = check_variable("temperature", temperature)
+        else:
+            self.temperature = check_number("temperature", temperature, 0, sys.float_info.max)
         self.supports_masking = True
 
     def _where(self, inputs: Any, mask: Any) -> Any:
@@ -37,7 +48,13 @@ class _SoftmaxLayer(keras.layers.Layer):  # type: ignore[misc]
         return input_shape
 
     def get_config(self) -> dict[str, Any]:
-        return {**super().get_config(), "axis": self.axis, "temperature": self.temperature}
+        temperature = to_config(self.temperature)
+        return {**super().get_config(), "axis": self.axis, "temperature": temperature}
+
+    @classmethod
+    def from_config(cls, config: dict[str, Any]) -> Self:
+        layer: Self = super().from_config(with_variable(config, "temperature"))
+        return layer
 
 
 @register
@@ -52,15 +69,16 @@ class Softmax(_SoftmaxLayer):
     ----------
     axis : int, tuple of int or None
         The axes to normalise over.
-    temperature : float
-        A finite number of at least 0 that divides the logits.
+    temperature : float, keras.Variable or tf.Variable
+        A finite number of at least 0 that divides the logits. A scalar variable is read at every
+        step. A ``keras.Variable`` becomes a weight of the layer, and is learned if trainable.
     **kwargs
         Arguments of ``keras.layers.Layer``, such as ``name`` and ``dtype``.
     """
 
     def call(self, inputs: Any, mask: Any = None) -> Any:
-        where = self._where(inputs, mask)
-        return nf.softmax(inputs, self.axis, where=where, temperature=self.temperature)
+        where, temperature = self._where(inputs, mask), current("temperature", self.temperature)
+        return nf.softmax(inputs, self.axis, where=where, temperature=temperature)
 
 
 @register
@@ -71,5 +89,5 @@ class LogSoftmax(_SoftmaxLayer):
     """
 
     def call(self, inputs: Any, mask: Any = None) -> Any:
-        where = self._where(inputs, mask)
-        return nf.log_softmax(inputs, self.axis, where=where, temperature=self.temperature)
+        where, temperature = self._where(inputs, mask), current("temperature", self.temperature)
+        return nf.log_softmax(inputs, self.axis, where=where, temperature=temperature)

@@ -1,6 +1,6 @@
 """A regularizer and a constraint."""
 
-from typing import Any, Literal
+from typing import Any, Literal, Self
 
 import keras
 
@@ -9,6 +9,14 @@ from nanproof._calls.arguments import check_choice
 from nanproof._core.typing import Axis
 from nanproof._functions.information import WEIGHT_ENTROPY_MODES
 from nanproof.keras._config import axes, finite_number, register
+from nanproof.keras._variables import (
+    Adjustable,
+    check_variable,
+    current,
+    is_variable,
+    to_config,
+    with_variable,
+)
 
 
 @register
@@ -21,8 +29,9 @@ class EntropyRegularizer(keras.regularizers.Regularizer):  # type: ignore[misc]
 
     Parameters
     ----------
-    strength : float
+    strength : float, keras.Variable or tf.Variable
         A finite factor. A positive one concentrates the weights; a negative one spreads them.
+        A scalar variable is read at every step.
     mode : {"normalized_abs", "abs", "positive", "softmax"}
         How weights become a distribution; see `nanproof.weight_entropy`. ``"abs"`` and
         ``"positive"`` are unbounded below.
@@ -34,13 +43,14 @@ class EntropyRegularizer(keras.regularizers.Regularizer):  # type: ignore[misc]
 
     def __init__(
         self,
-        strength: float = 0.01,
+        strength: Adjustable = 0.01,
         *,
         mode: Literal["normalized_abs", "abs", "positive", "softmax"] = "normalized_abs",
         axis: Axis = None,
     ) -> None:
         check_choice("mode", mode, WEIGHT_ENTROPY_MODES)
-        self.strength = finite_number("strength", strength)
+        check = check_variable if is_variable(strength) else finite_number
+        self.strength = check("strength", strength)
         self.mode = mode
         self.axis = axes(axis)
 
@@ -49,11 +59,16 @@ class EntropyRegularizer(keras.regularizers.Regularizer):  # type: ignore[misc]
         entropies = nf.weight_entropy(x, self.axis, mode=self.mode)
         # Not keras.ops: a v1 variable is TensorFlow's whichever backend Keras has.
         total = nf.array_namespace(entropies).sum(entropies)
-        return nf.multiply_no_nan(total, self.strength)
+        return nf.multiply_no_nan(total, current("strength", self.strength))
 
     def get_config(self) -> dict[str, Any]:
         """Return the constructor's arguments."""
-        return {"strength": self.strength, "mode": self.mode, "axis": self.axis}
+        return {"strength": to_config(self.strength), "mode": self.mode, "axis": self.axis}
+
+    @classmethod
+    def from_config(cls, config: dict[str, Any]) -> Self:
+        """Return the regularizer that `get_config` described."""
+        return cls(**with_variable(config, "strength"))
 
 
 @register
