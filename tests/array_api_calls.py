@@ -225,7 +225,7 @@ _TABLE = {
     "argmax argmin": (REAL, search),
     "sort argsort": (REAL, lambda d: along(d, descending=d.flag())),
     "searchsorted": (REAL, searchsorted),
-    "nonzero": (ANY, lambda d: along(d)[:1] + ({},)),
+    "nonzero": (ANY, lambda d: call(d.array(d.shape(d.pick(1, 2, 3))))),
     "unique_all unique_counts unique_inverse unique_values": (ANY, unary),
     "take": (ANY, take),
     "take_along_axis": (ANY, take_along_axis),
@@ -253,7 +253,10 @@ _TABLE = {
     "zeros ones": (ANY, lambda d: with_dtype(d, d.pick(3, d.shape()))),
     "arange": (REAL, lambda d: with_dtype(d, *d.pick((5,), (9, 2), (9, 2, -3), (1, 8, 3)))),
     "linspace": (INEXACT, lambda d: with_dtype(d, -1, 0.3, d.pick(0, 1, 5), endpoint=d.flag())),
-    "eye": (ANY, lambda d: with_dtype(d, *d.shape(d.pick(1, 2)), k=d.axis(4))),
+    "eye": (
+        ANY,
+        lambda d: with_dtype(d, *d.shape(d.pick(1, 2)), k=d.pick(d.axis(4), d.axis(4), 2**70)),
+    ),
     "tril triu": (ANY, lambda d: call(d.array(d.shape(d.pick(2, 3))), k=d.axis(5))),
     "meshgrid": (
         NUMERIC,

@@ -174,8 +174,8 @@ def has_slopes(name):
 
 
 @pytest.mark.parametrize("name", [name for name in CALLS if has_slopes(name)])
-def test_gradients_match_central_differences(name, seed=0, run=in_a_function):
-    call, rng, step = Call(name, "float64", seed, smooth=True), np.random.default_rng(0), 1e-6
+def test_gradients_match_central_differences(name):
+    call, rng, step = Call(name, "float64", smooth=True), np.random.default_rng(0), 1e-6
     call.sizes_known |= name == "linalg.svd"  # as TensorFlow's gradient of its vectors needs
     moves = [rng.normal(size=a.shape) if a.dtype.kind == "f" else None for a in call.arrays]
     if name.startswith(("linalg.eigh", "linalg.eigvalsh", "linalg.cholesky")):
@@ -198,4 +198,4 @@ def test_gradients_match_central_differences(name, seed=0, run=in_a_function):
         return tape.gradient(value, distance, unconnected_gradients="zero")
 
     expected = (total(step) - total(-step)) / (2 * step)
-    assert_allclose(run(slope, call), expected, 1e-6, 1e-7, equal_nan=False)
+    assert_allclose(in_a_function(slope, call), expected, 1e-6, 1e-7, equal_nan=False)

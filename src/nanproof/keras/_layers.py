@@ -10,24 +10,18 @@ from nanproof._calls.arguments import check_number
 from nanproof._core.typing import Axis
 from nanproof.keras._config import axes, register
 from nanproof.keras._masks import get_keras_mask, with_rank
-from nanproof.keras._variables import (
-    Adjustable,
-    check_variable,
-    current,
-    is_variable,
-    to_config,
-    with_variable,
-)
+from nanproof.keras._variables import Adjustable, adjustable, current, to_config, with_variable
+
+
+def _check_temperature(name: str, value: object) -> float:
+    return check_number(name, value, 0, sys.float_info.max)
 
 
 class _SoftmaxLayer(keras.layers.Layer):  # type: ignore[misc]
     def __init__(self, axis: Axis = -1, *, temperature: Adjustable = 1.0, **kwargs: Any) -> None:
         super().__init__(**kwargs)
         self.axis = axes(axis)
-        if is_variable(temperature):
-            self.temperature = check_variable("temperature", temperature)
-        else:
-            self.temperature = check_number("temperature", temperature, 0, sys.float_info.max)
+        self.temperature = adjustable("temperature", temperature, _check_temperature)
         self.supports_masking = True
 
     def _where(self, inputs: Any, mask: Any) -> Any:

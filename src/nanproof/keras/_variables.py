@@ -2,6 +2,7 @@
 
 import sys
 import warnings
+from collections.abc import Callable
 from typing import Any, TypeAlias
 
 import keras
@@ -19,7 +20,7 @@ from nanproof.keras._config import register
 Adjustable: TypeAlias = Any
 
 
-def is_variable(value: object) -> bool:
+def _is_variable(value: object) -> bool:
     tf = sys.modules.get("tensorflow")
     return isinstance(value, keras.Variable) or (tf is not None and isinstance(value, tf.Variable))
 
@@ -28,12 +29,15 @@ def _dtype_name(variable: Any) -> str:
     return str(getattr(variable.dtype, "name", variable.dtype)).removesuffix("_ref")
 
 
-def check_variable(name: str, variable: Any) -> Any:
-    if _dtype_name(variable) not in FLOATS:
-        raise TypeError(f"`{name}` must be a float variable, got dtype {_dtype_name(variable)}.")
-    if variable.shape != ():
-        raise ValueError(f"`{name}` must be a scalar variable, got shape {variable.shape}.")
-    return variable
+def adjustable(name: str, value: Any, check_number: Callable[[str, Any], float]) -> Adjustable:
+    """Check an option that is a scalar float variable, or else a number."""
+    if not _is_variable(value):
+        return check_number(name, value)
+    if _dtype_name(value) not in FLOATS:
+        raise TypeError(f"`{name}` must be a float variable, got dtype {_dtype_name(value)}.")
+    if value.shape != ():
+        raise ValueError(f"`{name}` must be a scalar variable, got shape {value.shape}.")
+    return value
 
 
 def _is_frozen_by_jax(variable: Any) -> bool:
@@ -86,7 +90,7 @@ class SavedVariable:
 
 
 def to_config(option: Adjustable) -> Any:
-    if not is_variable(option):
+    if not _is_variable(option):
         return option
     return {
         "class_name": SavedVariable.__name__,

@@ -9,14 +9,7 @@ from nanproof._calls.arguments import check_choice
 from nanproof._core.typing import Axis
 from nanproof._functions.information import WEIGHT_ENTROPY_MODES
 from nanproof.keras._config import axes, finite_number, register
-from nanproof.keras._variables import (
-    Adjustable,
-    check_variable,
-    current,
-    is_variable,
-    to_config,
-    with_variable,
-)
+from nanproof.keras._variables import Adjustable, adjustable, current, to_config, with_variable
 
 
 @register
@@ -49,8 +42,7 @@ class EntropyRegularizer(keras.regularizers.Regularizer):  # type: ignore[misc]
         axis: Axis = None,
     ) -> None:
         check_choice("mode", mode, WEIGHT_ENTROPY_MODES)
-        check = check_variable if is_variable(strength) else finite_number
-        self.strength = check("strength", strength)
+        self.strength = adjustable("strength", strength, finite_number)
         self.mode = mode
         self.axis = axes(axis)
 

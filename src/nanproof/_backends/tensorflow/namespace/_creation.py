@@ -8,6 +8,7 @@ import tensorflow as tf
 
 from nanproof._backends.tensorflow.namespace._conversion import Device, as_tensor, asarray, placed
 from nanproof._backends.tensorflow.namespace._dtypes import DEFAULTS, DType, result_type
+from nanproof._backends.tensorflow.namespace._elementwise import Binary
 from nanproof._backends.tensorflow.namespace._manipulation import broadcast_arrays
 from nanproof._backends.tensorflow.namespace._shapes import Size, shape_vector, size_along
 from nanproof._core.typing import Array, ArrayLike
@@ -103,22 +104,23 @@ def empty_like(x: Array, /, *, dtype: DType = None, device: Device = None) -> Ar
     return zeros_like(x, dtype=dtype, device=device)
 
 
-def _diagonal_offsets(rows: Size, columns: Size) -> Array:
-    """For each entry of a matrix, how far above the main diagonal it lies."""
-    return tf.range(tf.cast(columns, tf.int64)) - tf.range(tf.cast(rows, tf.int64))[:, None]
+def _beside_diagonal(compare: Binary, rows: Size, columns: Size, k: int) -> Array:
+    """For each entry of a matrix, compare how far above the main diagonal it lies with `k`."""
+    offsets = tf.range(tf.cast(columns, tf.int64)) - tf.range(tf.cast(rows, tf.int64))[:, None]
+    return compare(offsets, min(max(k, tf.int64.min), tf.int64.max))
 
 
 def eye(
     n_rows: Size, n_cols: Size = None, /, *, k: int = 0, dtype: DType = None, device: Device = None
 ) -> Array:
     with placed(device):
-        offsets = _diagonal_offsets(n_rows, n_rows if n_cols is None else n_cols)
-        return tf.cast(tf.equal(offsets, k), dtype or DEFAULTS[float])
+        diagonal = _beside_diagonal(tf.equal, n_rows, n_rows if n_cols is None else n_cols, k)
+        return tf.cast(diagonal, dtype or DEFAULTS[float])
 
 
-def _triangle(x: Array, compare: Any, k: int) -> Array:
+def _triangle(x: Array, compare: Binary, k: int) -> Array:
     x = as_tensor(x)
-    kept = compare(_diagonal_offsets(size_along(x, -2), size_along(x, -1)), k)
+    kept = _beside_diagonal(compare, size_along(x, -2), size_along(x, -1), k)
     return tf.where(kept, x, tf.zeros((), x.dtype))
 
 
