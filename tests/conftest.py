@@ -6,8 +6,9 @@ import textwrap
 
 import pytest
 
+import nanproof as nf
 from frameworks import FRAMEWORKS
-from nanproof import _kernels
+from nanproof._core import routes
 
 # The frameworks make millions of objects, and collecting at the usual rate is much of the run.
 gc.set_threshold(100_000)
@@ -31,23 +32,15 @@ def route(request):
     if request.param == "kernel":
         yield
         return
-    with _kernels.suspended():
+    with routes.suspended():
         yield
 
 
 @pytest.fixture
-def launches(monkeypatch):
-    """The CPU kernels that Python has launched so far."""
-    from nanproof._kernels.cpu.launch import Launch
-
-    seen, launch = [], Launch.__call__
-
-    def spy(self, *args):
-        seen.append(self)
-        launch(self, *args)
-
-    monkeypatch.setattr(Launch, "__call__", spy)
-    return seen
+def taken():
+    """The routes that have been taken so far."""
+    with nf.record_routes() as record:
+        yield record
 
 
 @pytest.fixture

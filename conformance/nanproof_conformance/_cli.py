@@ -101,7 +101,7 @@ class _ProgressBar:
 
 
 def _why_nothing_ran(report: Report) -> str:
-    usable = [name for name, excuse in report.targets.items() if excuse != "not installed"]
+    usable = [name for name, reason in report.targets.items() if reason != "not installed"]
     reasons = dict.fromkeys(note.message for result in report.ours for note in result.notes)
     if "no such inputs" in report.targets.values():
         reasons["the selected modes and functions have no inputs of this kind and dtype"] = None

@@ -52,9 +52,9 @@ def errors_in_units(got: Array, exact: Exact, dtype: FloatType) -> Array:
         errors = np.maximum(gap, 0) / unit
     errors = np.where((unit == 0) | np.isnan(errors), np.inf, errors)
     same = (got == want) | (np.isnan(got) & np.isnan(want))
-    excused = np.where(np.isnan(got), Leeway.INFINITE_OR_NAN, Leeway.INFINITE) <= leeway
+    allowed = np.where(np.isnan(got), Leeway.INFINITE_OR_NAN, Leeway.INFINITE) <= leeway
     anything = np.isnan(unit) | (np.isinf(unit) & ~np.isnan(got))
-    return np.where(same | anything | (excused & ~np.isfinite(got)), 0.0, errors)
+    return np.where(same | anything | (allowed & ~np.isfinite(got)), 0.0, errors)
 
 
 def label(problem: Problem, quantity: str, number: int) -> str:

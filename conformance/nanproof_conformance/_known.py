@@ -35,7 +35,7 @@ def settle(
     target: Target, problem: Problem, quantities: tuple[str, ...], misses: list[Miss]
 ) -> tuple[str, list[Miss]]:
     """Return the status that `misses` earn, and the notes to show for it."""
-    excused = []
+    allowed = []
     for known in KNOWN_FAILURES:
         if known.covers(target, problem) and known.quantity in (*quantities, "call"):
             others = [
@@ -48,8 +48,8 @@ def settle(
                     Miss(known.quantity, f"expected to fail, but does not: {known.reason}")
                 )
             else:
-                excused.append(Miss(known.quantity, known.reason))
+                allowed.append(Miss(known.quantity, known.reason))
             misses = others
     if misses:
         return "failed", misses
-    return ("expected" if excused else "passed"), excused
+    return ("expected" if allowed else "passed"), allowed

@@ -1,6 +1,5 @@
 """The backends, modes and devices that the suite knows, and how much of it each one runs."""
 
-import os
 import sys
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
@@ -39,11 +38,15 @@ class Mode:
     #: Whether every array but the first is a constant. It then runs only the calls that
     #: differentiate by one of those.
     watches_constants: bool = False
+    #: Whether each call is made again on a device that holds no data, where it must not upload
+    #: constants, wait, or use a wider dtype than it needs.
+    audits_the_device: bool = False
 
     @property
     def takes_any_function(self) -> bool:
         """Say whether it can run a user's function, in the user's process."""
-        return not (self.environment or self.splits or self.reloads or self.watches_constants)
+        special = self.splits or self.reloads or self.watches_constants or self.audits_the_device
+        return not (self.environment or special)
 
     def can_run(self, family: str) -> bool:
         return "split" in self.in_float32 if family == "split" else not self.splits
@@ -95,6 +98,14 @@ _LOOPBACK = {"GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo"}
 
 _TORCH_MODES = (
     *_eager(),
+    Mode(
+        "portable",
+        _UNSPLIT,
+        ("rows", "options", "mixed"),
+        _FIRST_ORDER,
+        environment={_KERNELS: "portable"},
+    ),
+    Mode("no-data", (*_OPTIONS, "axes", "mixed"), quantities=_FIRST_ORDER, audits_the_device=True),
     Mode("compile", quantities=_FIRST_ORDER),  # it has no second backward pass
     Mode("export"),
     Mode("reloaded", ("rows",), quantities=_FIRST_ORDER, reloads=True),
@@ -176,10 +187,8 @@ class Target:
     def exists(self) -> bool:
         if self._kind.emulated_by:
             return self.mode.name == "eager"
-        return self.device == "cpu" or not self.mode.splits
+        return self.device == "cpu" or not (self.mode.splits or self.mode.audits_the_device)
 
     def environment(self) -> dict[str, str]:
         # Kernels are on unless a mode turns them off, whatever the caller's shell says.
-        kernels = "triton" if os.environ.get(_KERNELS) == "triton" else "on"
-        device = self._kind
-        return {**_SHARED_CARD, _KERNELS: kernels, **device.environment, **self.mode.environment}
+        return {**_SHARED_CARD, _KERNELS: "on", **self._kind.environment, **self.mode.environment}

@@ -12,7 +12,9 @@ from ._inputs import Batch, Domain, Extra, Source
 from ._oracle import distributions, elementwise, losses, sampling, vectors
 
 #: Public names that compute no numbers, and so have no record.
-TOOLS = frozenset({"array_namespace", "checks", "check_finite", "explain"})
+TOOLS = frozenset(
+    {"array_namespace", "checks", "check_finite", "explain", "record_routes", "shape"}
+)
 
 #: The largest error allowed in each quantity, in units of `eps` times the entry's scale.
 LIMITS = {"value": 8.0, "reverse": 64.0, "forward": 64.0, "second": 64.0}

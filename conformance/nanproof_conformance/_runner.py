@@ -84,14 +84,14 @@ class _Run:
         return report
 
     def _plan(
-        self, devices: list[list[str]], problems: list[Problem], excuses: dict[str, str]
+        self, devices: list[list[str]], problems: list[Problem], reasons: dict[str, str]
     ) -> dict[str, tuple[Target, list[Problem]]]:
-        """Give each target its problems, or else note in `excuses` why it has none."""
+        """Give each target its problems, or else note in `reasons` why it has none."""
         plan = {}
         for framework, found in zip(FRAMEWORKS.values(), devices, strict=True):
-            for target, excuse in self._targets(framework, found):
-                own = [] if excuse else self.selection.share_of(target.mode, problems)
-                excuses[target.name] = excuse or ("" if own else "no such inputs")
+            for target, reason in self._targets(framework, found):
+                own = [] if reason else self.selection.share_of(target.mode, problems)
+                reasons[target.name] = reason or ("" if own else "no such inputs")
                 if own:
                     plan[target.name] = target, own
         return plan
@@ -116,9 +116,9 @@ class _Run:
         for device in devices or ["cpu"]:
             for mode in (*framework.modes, *([NATIVE] if NATIVE in chosen else [])):
                 selected = mode in chosen and self.selection.wants_device(device)
-                excuse = "" if selected else "not selected"
+                reason = "" if selected else "not selected"
                 if (target := Target(framework, mode, device)).exists:
-                    yield target, excuse if framework.is_installed else "not installed"
+                    yield target, reason if framework.is_installed else "not installed"
 
     def _omissions(self, devices: set[str]) -> Iterator[str]:
         selection, kinds = self.selection, {device.partition(":")[0] for device in devices}

@@ -1,19 +1,19 @@
 """PyTorch."""
 
 import os
-import warnings
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import contextmanager, nullcontext
 from datetime import timedelta
+from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
-from unittest import mock
 
 import torch
 from torch.nn import functional
 
 from .._calls import Call
 from .._dtypes import Array
+from . import torch_audits as audits
 from .base import (
     Backend,
     BrokenPromiseError,
@@ -25,11 +25,6 @@ from .base import (
     restrict,
     split_axis,
     varied,
-)
-
-_ON_TRITON = (
-    *("softmax", "log_softmax", "logsumexp", "cross_entropy"),
-    *("entropy", "entropy_from_logits", "kl_divergence", "kl_divergence_from_logits"),
 )
 
 
@@ -55,24 +50,6 @@ def _in_second_lane(function: Function) -> Function:
 def _exported(function: Function, arrays: Sequence[Any]) -> Any:
     module = type("Wrapper", (torch.nn.Module,), {"forward": lambda _, *xs: function(*xs)})()
     return torch.export.export(module, tuple(arrays))
-
-
-@contextmanager
-def _on_the_interpreter(call: Call) -> Iterator[None]:
-    """Fail unless the call launches a Triton kernel, so that the formula cannot pass for one."""
-    first = next(iter(call.arrays.values()))
-    if call.function not in _ON_TRITON or call.dtype == "float64" or not first.size * first.ndim:
-        raise NotRunError("no Triton kernel serves this function, dtype or shape")
-    from triton.runtime.interpreter import GridExecutor
-
-    spy = mock.patch.object(
-        GridExecutor, "__call__", autospec=True, side_effect=GridExecutor.__call__
-    )
-    with spy as launches, warnings.catch_warnings():
-        warnings.filterwarnings("error", "nanproof runs its slower formulas")
-        yield
-    if not launches.called:
-        raise BrokenPromiseError("no Triton kernel was reached")
 
 
 class Torch(Backend):
@@ -104,9 +81,19 @@ class Torch(Backend):
     def place_of(self, array: Any) -> object:
         return array.device
 
-    def scope(self, call: Call) -> AbstractContextManager[Any]:
+    @contextmanager
+    def scope(self, call: Call) -> Iterator[None]:
         emulated = (os.getenv("TRITON_INTERPRET"), os.getenv("NANPROOF_KERNELS")) == ("1", "triton")
-        return _on_the_interpreter(call) if emulated and self.mode == "eager" else nullcontext()
+        on_triton = emulated or (self.device.startswith("cuda") and find_spec("triton") is not None)
+        route = {"portable": "portable", "eager": "triton" * on_triton}.get(self.mode, "")
+        promised = bool(route) and audits.has_route(route, call)
+        if emulated and not promised:
+            raise NotRunError("no Triton kernel serves this function, dtype or shape")
+        with (
+            audits.taking(route) if promised else nullcontext(),
+            audits.guarded_buffers() if emulated else nullcontext(),
+        ):
+            yield
 
     def _transformed(self, function: Function, call: Call) -> Function:
         if self.mode == "compile":
@@ -149,7 +136,12 @@ class Torch(Backend):
                 found["second"] = _gradients(first, inputs, tangents)
             return found
 
-        return program
+        def audited(arrays: Sequence[Any], cotangent: Any, tangents: Sequence[Any]) -> Quantities:
+            found = program(arrays, cotangent, tangents)
+            audits.audit_without_data(call, program, arrays, cotangent, found)
+            return found
+
+        return audited if self.mode == "no-data" else program
 
     def _distributed(
         self, function: Function, call: Call, arrays: Sequence[Any], cotangent: Any

@@ -156,8 +156,8 @@ def _body(report: Report) -> Iterator[_Markup]:
     yield _tag("h2", "Functions by backend and mode")
     legend = "✓ passed, ✓* with an expected failure, ✗ failed, · not run."
     yield _tag("p", f"{legend} Choose a cell to see its problems.")
-    native = {name: excuse for name, excuse in report.targets.items() if "/native/" in name}
-    ours = {name: excuse for name, excuse in report.targets.items() if name not in native}
+    native = {name: reason for name, reason in report.targets.items() if "/native/" in name}
+    ours = {name: reason for name, reason in report.targets.items() if name not in native}
     yield _matrix(report.ours, {**ours, AGREEMENT: ""})
     if report.not_run:
         yield _tag("h2", "Not run")

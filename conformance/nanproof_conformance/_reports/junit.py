@@ -21,11 +21,11 @@ def render(report: Report) -> str:
             if result.status != "passed":
                 tag = "failure" if result.status == "failed" else "skipped"
                 ElementTree.SubElement(case, tag, message=result.reason).text = describe(result)
-    for target, excuse in report.targets.items():
-        if excuse:
+    for target, reason in report.targets.items():
+        if reason:
             suite = ElementTree.SubElement(root, "testsuite", name=target)
             case = ElementTree.SubElement(suite, "testcase", classname=target, name="all")
-            ElementTree.SubElement(case, "skipped", message=excuse)
+            ElementTree.SubElement(case, "skipped", message=reason)
     for element in (root, *root):
         for count, tag in _COUNTS.items():
             element.set(count, str(len(element.findall(f".//{tag}"))))

@@ -78,12 +78,12 @@ def _targets(report: Report) -> Iterator[str]:
 
 
 def _not_run(report: Report) -> Iterator[str]:
-    excuses: dict[str, list[str]] = {}
-    for name, excuse in report.targets.items():
-        if excuse and excuse != "not installed":
-            excuses.setdefault(excuse, []).append(name.removesuffix("/cpu"))
+    reasons: dict[str, list[str]] = {}
+    for name, reason in report.targets.items():
+        if reason and reason != "not installed":
+            reasons.setdefault(reason, []).append(name.removesuffix("/cpu"))
     yield from report.not_run
-    yield from (f"{excuse}: {', '.join(names)}" for excuse, names in excuses.items())
+    yield from (f"{reason}: {', '.join(names)}" for reason, names in reasons.items())
     skipped = [result for result in report.ours if result.status == "not run"]
     for (target, reason), own in grouped(skipped, lambda r: (r.target, r.reason)).items():
         yield f"{len(own)} on {target}: {reason}"

@@ -78,7 +78,7 @@ class Backend:
 
     def evaluate(self, task: Task, arrays: Sequence[ArrayLike]) -> Array:
         """Run a task's formula as plain array operations."""
-        operands = [self._operand(task, array, arrays[0]) for array in arrays]
+        operands = [self.operand(task, array, arrays[0]) for array in arrays]
         result = self.apply(task.op, *operands, *task.options)
         if isinstance(result, tuple):
             return tuple(self.narrow(part, task.dtype) for part in result)
@@ -88,14 +88,18 @@ class Backend:
             result = self.contiguous(self.move_axis(result, -1, task.axis or -1))
         return self.narrow(result, task.dtype)
 
-    def _operand(self, task: Task, array: ArrayLike, like: Array) -> Array | None:
+    def operand(self, task: Task, array: ArrayLike, first: Array) -> Array | None:
+        """One of a task's arrays as its formula takes it."""
         if array is None:
             return None
         if is_python_number(array):
-            return self.number(array, task, like)
+            return self.number(array, task, first)
         if self.dtype_of(array) in FLOATS:
-            array = self.cast(array, working(task.dtype))
+            array = self.widen(array, working(task.dtype), first)
         return array if task.axis is None else self.to_last(array, task.axis)
+
+    def widen(self, array: Array, dtype: str, first: Array) -> Array:
+        return self.cast(array, dtype)
 
     def number(self, value: float, task: Task, like: Array) -> Array:
         """A Python number of a task as a 0-d array, so that a new value compiles nothing anew."""

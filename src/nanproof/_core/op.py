@@ -21,6 +21,7 @@ class Op:
     closed_form : the value and gradient on graph nodes, in place of the derived ones
     lean_form : the value and gradient in a few in-place steps, for devices that have no kernel
     graph_form : a differentiable formula of fewer passes, for TensorFlow's graphs
+    composite : whether all its work on whole rows is done by other ops, which it applies
     planner : what plans the launches of an op whose kernels are not derived
     native : given a backend, its route to the framework's own fused operation, if it has one
     """
@@ -33,12 +34,13 @@ class Op:
         closed_form: Callable[..., Any] | None = None,
         lean_form: Any = None,
         graph_form: Callable[..., Any] | None = None,
+        composite: bool = False,
         planner: Callable[..., Any] | None = None,
         native: Callable[[Any], Callable[..., Any] | None] | None = None,
     ) -> None:
         self.formula, self.kind = formula, kind
         self.closed_form, self.lean_form, self.graph_form = closed_form, lean_form, graph_form
-        self.planner, self.native = planner, native
+        self.composite, self.planner, self.native = composite, planner, native
         self.has_kernel = kind != "other"
         # For people to read, and for a compiled program to find the op again.
         self.name = formula.__name__.lstrip("_")

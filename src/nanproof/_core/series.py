@@ -4,7 +4,7 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
-_EXP_REMAINDER = {
+EXP_REMAINDER = {
     dtype: tuple(1 / math.factorial(k) for k in range(2, last + 1))
     for dtype, last in (("float32", 11), ("float64", 19))
 }
@@ -24,7 +24,7 @@ def polynomial(x: Any, coefficients: Sequence[float]) -> Any:
 
 def exp_remainder(x: Any, dtype: str) -> Any:
     """`exp(x) - 1 - x` for `|x| <= 1`, to the precision of `dtype`."""
-    return x * x * polynomial(x, _EXP_REMAINDER[dtype])
+    return x * x * polynomial(x, EXP_REMAINDER[dtype])
 
 
 def atan_near_zero(x: Any, dtype: str) -> Any:

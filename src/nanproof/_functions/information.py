@@ -9,7 +9,7 @@ from nanproof._core.backend import Backend
 from nanproof._core.op import op
 from nanproof._core.series import exp_remainder
 from nanproof._core.typing import Array, ArrayLike, ArrayT, Axis, Input, MixedInput
-from nanproof._formulas import closed_forms
+from nanproof._formulas import closed_forms, lean_forms
 from nanproof._formulas.categorical import Categorical
 from nanproof._formulas.guards import (
     is_zero,
@@ -108,7 +108,7 @@ def entropy_from_logits(
     )
 
 
-@op("reduction", closed_form=closed_forms.entropy_from_logits)
+@op("reduction", closed_form=closed_forms.entropy_from_logits, lean_form=lean_forms.Entropy)
 def _entropy_from_logits(
     backend: Backend, logits: Array, mask: Array | None, temperature: Array | None
 ) -> Array:

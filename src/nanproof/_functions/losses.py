@@ -9,7 +9,7 @@ from nanproof._calls.dispatch import public
 from nanproof._core.backend import Backend
 from nanproof._core.op import op
 from nanproof._core.typing import Array, ArrayLike, ArrayT, Input
-from nanproof._formulas import closed_forms
+from nanproof._formulas import closed_forms, lean_forms
 from nanproof._formulas.categorical import Categorical
 from nanproof._formulas.guards import gated_product, product, stop_at_infinity
 from nanproof._formulas.weighting import ClassTargets, class_terms, masked_target
@@ -80,7 +80,7 @@ def cross_entropy(
     return loss
 
 
-@op("reduction")
+@op("reduction", composite=True)
 def _cross_entropy(
     backend: Backend,
     logits: Array,
@@ -112,7 +112,7 @@ def _cross_entropy(
     )
 
 
-@op("reduction", closed_form=closed_forms.nll_of_class)
+@op("reduction", closed_form=closed_forms.nll_of_class, lean_form=lean_forms.NllOfClass)
 def _nll_of_class(
     backend: Backend, logits: Array, mask: Array | None, index: Array, counts: Array
 ) -> Array:
@@ -141,13 +141,13 @@ def _nll_of_mixture(
         losses = _class_weighted(backend, 0.0 - backend.pick(log_probs, index), mass)
     else:
         probs = masked_target(backend, probs, mask)
-        losses = _expected_nll(backend, log_probs, probs, counts, class_weight, scale)
+        losses = backend.apply(_expected_nll, log_probs, probs, counts, class_weight, scale)
     if smoothing is None:
         return losses
     live = backend.cast(log_probs > -math.inf, backend.dtype_of(logits))
     classes = backend.sum(live)
     even = live * (1.0 / xp.where(classes > 0, classes, 1.0))
-    spread = _expected_nll(backend, log_probs, even, counts, class_weight, scale)
+    spread = backend.apply(_expected_nll, log_probs, even, counts, class_weight, scale)
     infinite = xp.isinf(losses)
     smoothed = (1.0 - smoothing) * xp.where(infinite, 0.0, losses) + smoothing * spread
     return stop_at_infinity(backend, xp.where(infinite, losses, smoothed))
@@ -159,6 +159,7 @@ def _class_weighted(backend: Backend, losses: Array, mass: Array | None) -> Arra
     return product(backend, losses, mass)
 
 
+@op("reduction")
 def _expected_nll(
     backend: Backend,
     log_probs: Array,
@@ -213,7 +214,7 @@ def nll_loss(
     return loss
 
 
-@op("reduction")
+@op("reduction", composite=True)
 def _nll_loss(
     backend: Backend,
     log_probs: Array,
@@ -231,4 +232,4 @@ def _nll_loss(
         picked = backend.xp.where(rows.counts, backend.pick(log_probs, rows.index), 0.0)
         return rows.reduced(_class_weighted(backend, 0.0 - picked, rows.mass))
     weights = rows.class_weight, rows.scale
-    return rows.reduced(_expected_nll(backend, log_probs, probs, rows.counts, *weights))
+    return rows.reduced(backend.apply(_expected_nll, log_probs, probs, rows.counts, *weights))

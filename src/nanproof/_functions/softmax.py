@@ -6,7 +6,7 @@ from nanproof._calls.rows import over_rows
 from nanproof._core.backend import Backend
 from nanproof._core.op import op
 from nanproof._core.typing import Array, ArrayLike, ArrayT, Axis, Input
-from nanproof._formulas import closed_forms
+from nanproof._formulas import closed_forms, lean_forms
 from nanproof._formulas.categorical import Categorical
 
 
@@ -50,7 +50,7 @@ def softmax(
     return over_rows(_softmax, {"x": x}, axis, where=where, temperature=temperature)
 
 
-@op("row", closed_form=closed_forms.softmax)
+@op("row", closed_form=closed_forms.softmax, lean_form=lean_forms.Softmax)
 def _softmax(backend: Backend, x: Array, mask: Array | None, temperature: Array | None) -> Array:
     return Categorical(backend, x, mask, temperature).probs()
 
@@ -92,7 +92,7 @@ def log_softmax(
     return over_rows(_log_softmax, {"x": x}, axis, where=where, temperature=temperature)
 
 
-@op("row", closed_form=closed_forms.log_softmax)
+@op("row", closed_form=closed_forms.log_softmax, lean_form=lean_forms.LogSoftmax)
 def _log_softmax(
     backend: Backend, x: Array, mask: Array | None, temperature: Array | None
 ) -> Array:
@@ -136,7 +136,7 @@ def logsumexp(
     return over_rows(_logsumexp, {"x": x}, axis, keepdims=keepdims, where=where)
 
 
-@op("reduction", closed_form=closed_forms.logsumexp)
+@op("reduction", closed_form=closed_forms.logsumexp, lean_form=lean_forms.LogSumExp)
 def _logsumexp(backend: Backend, x: Array, mask: Array | None) -> Array:
     rows = Categorical(backend, x, mask)
     return rows.peak + rows.totals.log_total

@@ -87,7 +87,7 @@ def _positive_entropy(backend: Backend, w: Array) -> Array:
     return backend.apply(_entropy, w, (w > 0) | backend.xp.isnan(w))
 
 
-@op("reduction")
+@op("reduction", composite=True)
 def _softmax_entropy(backend: Backend, w: Array) -> Array:
     return backend.apply(_entropy_from_logits, w, None, None)
 

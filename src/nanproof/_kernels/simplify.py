@@ -58,7 +58,7 @@ class Simplifier:
         return self._make(op, node.kind, args, level) if folded is None else folded
 
     def _folded(self, op: str, first: Node, *others: Node) -> Node | None:
-        """The result of an operation, if that needs no arithmetic."""
+        """The result of an operation, if there is a cheaper way to it."""
         last = others[-1] if others else first
         if op == "change" or (op == "mul" and last is _ZERO):
             return _ZERO
@@ -74,6 +74,8 @@ class Simplifier:
             return last if first is _ZERO else first
         if op in ("mul", "div") and _is(last, 1):
             return first
+        if op == "add" and first.op == "mul" and last.op == "constant" and last.data:
+            return self._make("fma", "float", (*first.args, last), first.level)
         if op == "where" and others[0] is last:
             return last
         return None

@@ -8,6 +8,7 @@ import tensorflow as tf
 
 from nanproof._backends.tensorflow import internals, kernels
 from nanproof._backends.tensorflow import namespace as tensorflow_namespace
+from nanproof._backends.tensorflow.namespace._indexing import take_from_rows
 from nanproof._core.backend import Backend
 from nanproof._core.dtypes import FLOATS
 from nanproof._core.host import refuse
@@ -94,7 +95,10 @@ class TensorFlowBackend(Backend):
     def pick(self, array: Array, index: Array) -> Array:
         if self.may_be_empty(array):
             return super().pick(array, index)
-        return self.xp.take_along_axis(array, index, axis=-1)
+        return self.take(array, index)
+
+    def take(self, array: Array, indices: Array) -> Array:
+        return take_from_rows(array, indices)
 
     def truth(self, flag: Array) -> bool | None:
         return None if tf.is_symbolic_tensor(flag) else bool(flag)

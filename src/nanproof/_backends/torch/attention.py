@@ -91,7 +91,7 @@ class _AnyOrder(torch.autograd.Function):  # type: ignore[misc]
         routes.note(ctx.task.op.name, "backward", "formula", tensors.AGAIN, 0)
         with routes.suspended():
             found = tensors.formula_gradients(
-                ctx.backend, ctx.task, tensors.saved(ctx), wanted, incoming
+                ctx.backend.evaluate, ctx.task, tensors.saved(ctx), wanted, incoming
             )
         return None, None, None, *tensors.in_place_of(wanted, found, count)
 

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 import torch
 
-from nanproof._backends.torch import attention, internals, kernels, tensors
+from nanproof._backends.torch import attention, internals, kernels, portable, tensors, triton
 from nanproof._backends.torch.operations import TorchOperations
 from nanproof._core.backend import Backend
 from nanproof._core.op import Task
@@ -34,8 +34,14 @@ def _formula(backend: Backend, task: Task, arrays: Sequence[ArrayLike]) -> Array
 
 
 class TorchBackend(TorchOperations):
-    routes = (_without_internals,) if internals.MISSING else (kernels.run, _native)
+    routes = (_without_internals,) if internals.MISSING else (kernels.run, _native, portable.run)
     fused_attention = staticmethod(attention.run)
+
+    def without_kernels(self, task: Task, arrays: Sequence[ArrayLike]) -> Array:
+        """A task's value again, for a backward pass that no kernel serves."""
+        if triton.failure and not isinstance(outcome := portable.run(self, task, arrays), str):
+            return outcome[0]
+        return self.evaluate(task, arrays)
 
     def run(self, task: Task, arrays: Sequence[ArrayLike]) -> Array:
         if not torch.compiler.is_compiling():

@@ -13,8 +13,8 @@ from typing import Any
 
 import torch
 
-from nanproof._backends.torch import internals, tensors
-from nanproof._backends.torch.launch import backward_kernel, describe, forward_kernel
+from nanproof._backends.torch import internals, kernels, tensors
+from nanproof._backends.torch.launch import Kernel, describe, find_kernel
 from nanproof._backends.torch.operations import TorchOperations
 from nanproof._core import routes
 from nanproof._core.backend import Backend, is_python_number
@@ -73,15 +73,13 @@ def _launch(_: Backend, task: Task, arrays: Sequence[Array], *gradient: Any) -> 
     key = describe(arrays)
     if key is None:
         return tensors.NOT_PLAIN
-    kernel = (
-        backward_kernel(task, key, gradient[0], None)
-        if gradient
-        else forward_kernel(task, key, False)
-    )
-    if isinstance(kernel, str):
-        return kernel
-    outputs = kernel(arrays)
-    return outputs[: len(gradient[0])] if gradient else outputs[0], kernel.name, kernel.launches
+    wanted = gradient[0] if gradient else ()
+    kernel = find_kernel(task, key, False, wanted)
+    outputs = kernels.launch(kernel, arrays)
+    if isinstance(outputs, str):
+        return outputs
+    assert isinstance(kernel, Kernel)
+    return outputs[: len(wanted)] if wanted else outputs[0], kernel.name, kernel.launches
 
 
 @torch.library.custom_op("nanproof::value", mutates_args=(), schema=f"({_ARGUMENTS}) -> Tensor")  # type: ignore[untyped-decorator]
@@ -146,7 +144,9 @@ def _backward(ctx: Any, incoming: Array) -> tuple[Array | None, ...]:
     slots, wanted = ctx.saved_tensors, tensors.wanted_in(ctx.needs_input_grad[2:])
     if torch.is_grad_enabled():
         task = _task(ctx.text)
-        found = tensors.formula_gradients(_OPERATIONS, task, slots[: ctx.count], wanted, incoming)
+        found = tensors.formula_gradients(
+            _OPERATIONS.evaluate, task, slots[: ctx.count], wanted, incoming
+        )
     else:
         found = _gradients(incoming, list(wanted), ctx.text, ctx.count, *slots)
     return None, None, *tensors.in_place_of(wanted, found, _SLOTS)

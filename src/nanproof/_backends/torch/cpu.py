@@ -29,7 +29,7 @@ def stretch_rule(device: Any) -> StretchRule:
     return cpu.stretch
 
 
-def launcher(plan: Plan, device: Any) -> Callable[[list[ArrayLike]], str] | str:
+def prepare(plan: Plan, device: Any, like: object) -> Callable[[list[ArrayLike]], str] | str:
     """A function that runs a plan on its buffers, or why there is none."""
     executable = cpu.prepare(plan)
     if isinstance(executable, str):

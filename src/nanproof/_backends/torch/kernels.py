@@ -10,8 +10,8 @@ from typing import Any
 
 import torch
 
-from nanproof._backends.torch import internals, tensors
-from nanproof._backends.torch.launch import Kernel, backward_kernel, describe, forward_kernel
+from nanproof._backends.torch import internals, self_check, tensors, triton
+from nanproof._backends.torch.launch import Kernel, describe, find_kernel
 from nanproof._core.backend import Backend
 from nanproof._core.op import Task
 from nanproof._core.routes import Outcome, choose
@@ -31,13 +31,22 @@ def run(backend: Backend, task: Task, arrays: Sequence[ArrayLike]) -> Outcome:
     if key is None:
         return tensors.NOT_PLAIN
     backward = tensors.needs_backward(arrays)
-    kernel = forward_kernel(task, key, backward)
-    outputs = kernel if isinstance(kernel, str) else kernel(arrays)
+    kernel = find_kernel(task, key, backward)
+    outputs = launch(kernel, arrays)
     if isinstance(outputs, str):
         return outputs
     assert isinstance(kernel, Kernel)
-    result = _attach((backend, task, key, kernel, outputs), *arrays) if backward else outputs[0]
+    result = _attach((backend, kernel, outputs), *arrays) if backward else outputs[0]
     return result, kernel.name, kernel.launches
+
+
+def launch(kernel: Kernel | str, arrays: Sequence[ArrayLike]) -> list[Array] | str:
+    """A kernel's outputs, or why there are none."""
+    if isinstance(kernel, str):
+        return kernel
+    return (
+        kernel(arrays) if kernel.trusted else self_check.objection(kernel, arrays) or kernel(arrays)
+    )
 
 
 class _Fused(torch.autograd.Function):  # type: ignore[misc]
@@ -45,8 +54,8 @@ class _Fused(torch.autograd.Function):  # type: ignore[misc]
 
     @staticmethod
     def forward(ctx: Any, state: tuple[Any, ...], *arrays: ArrayLike) -> Array:
-        ctx.backend, ctx.task, ctx.key, kernel, outputs = state
-        ctx.kept = (kernel, outputs[-1]) if kernel.plan.kept else None
+        ctx.backend, ctx.kernel, outputs = state
+        ctx.workspace = outputs[-1] if ctx.kernel.plan.kept else None
         tensors.save(ctx, arrays)
         return outputs[0]
 
@@ -54,7 +63,14 @@ class _Fused(torch.autograd.Function):  # type: ignore[misc]
     def backward(ctx: Any, incoming: Array) -> tuple[Array | None, ...]:
         arrays, wanted = tensors.saved(ctx), tensors.wanted_in(ctx.needs_input_grad[1:])
         found = choose(
-            "backward", (_gradients,), _by_formula, ctx, ctx.task, arrays, wanted, incoming
+            "backward",
+            (_gradients,),
+            _by_formula,
+            ctx,
+            ctx.kernel.work.task,
+            arrays,
+            wanted,
+            incoming,
         )
         return None, *tensors.in_place_of(wanted, found, len(arrays))
 
@@ -76,11 +92,11 @@ def _gradients(
         return tensors.NOT_PLAIN
     kept_by = None
     # A hook on saved tensors may give them back with other strides.
-    if ctx.kept is not None and key[:-1] == ctx.key:
-        kept_by = ctx.kept[0]
-        arrays.append(ctx.kept[1])
-    kernel = backward_kernel(task, key, wanted, kept_by)
-    outputs = kernel if isinstance(kernel, str) else kernel(arrays)
+    if ctx.workspace is not None and key[:-1] == ctx.kernel.work.key:
+        kept_by = ctx.kernel
+        arrays.append(ctx.workspace)
+    kernel = find_kernel(task, key, False, wanted, kept_by)
+    outputs = launch(kernel, arrays)
     if isinstance(outputs, str):
         return outputs
     assert isinstance(kernel, Kernel)
@@ -88,7 +104,7 @@ def _gradients(
 
 
 def _by_formula(ctx: Any, *arguments: Any) -> list[Array]:
-    return tensors.formula_gradients(ctx.backend, *arguments)
+    return tensors.formula_gradients(ctx.backend.without_kernels, *arguments)
 
 
 def steps_aside_for_a_mode(task: Task, arrays: Sequence[ArrayLike]) -> bool:
@@ -96,7 +112,8 @@ def steps_aside_for_a_mode(task: Task, arrays: Sequence[ArrayLike]) -> bool:
     if not task.op.has_kernel or internals.is_traced() or not internals.is_watched():
         return False
     key = describe(arrays) if tensors.needs_backward(arrays) else None
-    return key is not None and isinstance(forward_kernel(task, key, True), Kernel)
+    kernel = "" if key is None else find_kernel(task, key, True)
+    return isinstance(kernel, Kernel) and not (kernel.name == triton.ROUTE and triton.failure)
 
 
 @contextlib.contextmanager

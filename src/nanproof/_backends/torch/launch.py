@@ -14,21 +14,33 @@ from nanproof._core.routes import setting
 from nanproof._core.typing import Array, ArrayLike
 from nanproof._kernels.plan import PLANS_KEPT, Plan, backward_plan, forward_plan
 from nanproof._kernels.request import NUMBERS, Layout, dense
+from nanproof._kernels.schedule import StretchRule
 
 Key = tuple[Any, ...]
+
+
+class Work(NamedTuple):
+    """What a kernel computes: a task's value, or the gradients of its `wanted` arrays."""
+
+    task: Task
+    key: Key  # for gradients, it ends with the incoming one's
+    keep: bool = False  # prepare for a backward pass
+    wanted: tuple[int, ...] = ()
+    kept_by: "Kernel | None" = None  # the forward kernel, whose workspace is the last input
 
 
 class Kernel:
     """A plan, ready to run on one device."""
 
-    def __init__(self, plan: Plan, name: str, launch: Callable[[list[ArrayLike]], str]) -> None:
-        self.plan, self.name, self.launches, self._launch = plan, name, len(plan.requests), launch
+    def __init__(self, work: Work, plan: Plan, name: str, launcher: Any) -> None:
+        self.work, self.plan, self.name, self.launcher = work, plan, name, launcher
+        self.launches, self.trusted = len(plan.requests), name == cpu.ROUTE
         self._allocators = [_allocator(layout, plan.inputs[0]) for layout in plan.outputs]
 
     def __call__(self, arrays: Sequence[ArrayLike]) -> list[Array] | str:
         """The results, then the workspace if there is one; or why the launch failed."""
         outputs = [allocate(arrays[0]) for allocate in self._allocators]
-        return self._launch([a for a in arrays if a is not None] + outputs) or outputs
+        return self.launcher([a for a in arrays if a is not None] + outputs) or outputs
 
 
 def describe(arrays: Sequence[ArrayLike]) -> Key | None:
@@ -37,7 +49,7 @@ def describe(arrays: Sequence[ArrayLike]) -> Key | None:
     for array in arrays:
         if type(array) in PLAIN_TYPES:
             try:
-                if array.is_neg() or not (array.data_ptr() or array.numel() == 0):
+                if array.is_neg() or not (array.data_ptr() or array.is_meta or array.numel() == 0):
                     return None
             except RuntimeError:  # a wrapper
                 return None
@@ -49,62 +61,43 @@ def describe(arrays: Sequence[ArrayLike]) -> Key | None:
     return tuple(key)
 
 
-def devices_kernels(device: Any) -> Any:
+def kernels_of(device: Any) -> Any:
     """The module that runs kernels on a device, or None."""
     if triton.serves(device):
         return triton
     return cpu if device.type == "cpu" and setting() != "portable" else None
 
 
-class _Target(NamedTuple):
-    kernels: Any
-    device: Any
-    layouts: list[Layout | None]
-
-
-def _target(key: Key) -> _Target | str:
-    place, *others = {part[3] for part in key if type(part) is tuple}
+def build(
+    work: Work, stretch_rule: StretchRule | None = None, like: Kernel | None = None
+) -> Kernel | str:
+    """The kernel for some work, or why there is none. It shares the code of one that it is `like`."""
+    place, *others = {part[3] for part in work.key if type(part) is tuple}
+    if others:
+        return "the tensors are on different devices"
     device = torch.device("cpu") if place is True else place
-    kernels = devices_kernels(device)
-    if others or kernels is None:
-        return (
-            "the tensors are on different devices" if others else f"no kernels run on {device.type}"
+    kernels = kernels_of(device)
+    if kernels is None:
+        return f"no kernels run on {device.type} here"
+    layouts = [_layout(*part[:3]) if type(part) is tuple else part for part in work.key]
+    rule = stretch_rule or kernels.stretch_rule(device)
+    if work.wanted:
+        *layouts, incoming = layouts
+        forward = None if work.kept_by is None else work.kept_by.plan
+        plan = backward_plan(
+            work.task, layouts, rule, incoming=incoming, wanted=work.wanted, forward=forward
         )
-    return _Target(kernels, device, [_layout(*p[:3]) if type(p) is tuple else p for p in key])
-
-
-@functools.lru_cache(maxsize=PLANS_KEPT)
-def forward_kernel(task: Task, key: Key, keep: bool) -> Kernel | str:
-    target = _target(key)
-    if isinstance(target, str):
-        return target
-    stretch = target.kernels.stretch_rule(target.device)
-    return _prepare(target, task, forward_plan(task, target.layouts, stretch, keep=keep), None)
-
-
-@functools.lru_cache(maxsize=PLANS_KEPT)
-def backward_kernel(
-    task: Task, key: Key, wanted: tuple[int, ...], kept_by: Kernel | None
-) -> Kernel | str:
-    """The key ends with the incoming gradient's."""
-    target = _target(key)
-    if isinstance(target, str):
-        return target
-    *layouts, incoming = target.layouts
-    assert incoming is not None
-    forward = None if kept_by is None else kept_by.plan
-    stretch = target.kernels.stretch_rule(target.device)
-    plan = backward_plan(task, layouts, stretch, incoming=incoming, wanted=wanted, forward=forward)
-    return _prepare(target, task, plan, wanted)
-
-
-def _prepare(
-    target: _Target, task: Task, plan: Plan | str, wanted: tuple[int, ...] | None
-) -> Kernel | str:
+    else:
+        plan = forward_plan(work.task, layouts, rule, keep=work.keep)
     if isinstance(plan, str):
         return plan
-    launch = target.kernels.launcher(plan, target.device)
-    return launch if isinstance(launch, str) else Kernel(plan, target.kernels.ROUTE, launch)
+    launcher = kernels.prepare(plan, device, like and like.launcher)
+    return launcher if isinstance(launcher, str) else Kernel(work, plan, kernels.ROUTE, launcher)
+
+
+@functools.lru_cache(maxsize=PLANS_KEPT)
+def find_kernel(*work: Any) -> Kernel | str:
+    return build(Work(*work))
 
 
 def _layout(dtype: Any, shape: Sequence[int], strides: Sequence[int]) -> Layout:

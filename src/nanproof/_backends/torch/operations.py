@@ -37,11 +37,16 @@ def _summed_over_ranks(tensor: Array) -> Array:
     )
 
 
+def is_capturing(tensor: Array) -> bool:
+    """Whether a CUDA graph is being captured, during which nothing may wait for the device."""
+    return bool(tensor.is_cuda and torch.cuda.is_current_stream_capturing())
+
+
 def _value_of(scalar: Array) -> Any:
     """A 0-d tensor as a Python number; None if that is not known yet."""
     if torch.compiler.is_compiling() or torch.jit.is_tracing():
         return None
-    if scalar.is_cuda and torch.cuda.is_current_stream_capturing():
+    if is_capturing(scalar):
         return None
     try:
         value = (scalar.full_tensor() if _is_distributed(scalar) else scalar).item()

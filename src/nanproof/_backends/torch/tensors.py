@@ -1,10 +1,9 @@
 """What all of torch's routes need to know of their tensors."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import torch
 
-from nanproof._core.backend import Backend
 from nanproof._core.op import Task
 from nanproof._core.typing import Array, ArrayLike
 
@@ -56,8 +55,17 @@ def in_place_of(wanted: Sequence[int], found: Sequence[Array], count: int) -> li
     return gradients
 
 
+def is_whole(tensor: Array) -> bool:
+    """False for subclasses, and for the wrappers that stand for a batch of gradients."""
+    try:
+        tensor.data_ptr()
+    except RuntimeError:
+        return False
+    return type(tensor) in PLAIN_TYPES
+
+
 def formula_gradients(
-    backend: Backend,
+    evaluate: Callable[[Task, Sequence[ArrayLike]], Array],
     task: Task,
     arrays: Sequence[ArrayLike],
     wanted: Sequence[int],
@@ -68,6 +76,8 @@ def formula_gradients(
     with torch.enable_grad():
         # A view each keeps a tensor that was passed twice from being counted twice.
         own = [a.view_as(a) if isinstance(a, torch.Tensor) else a for a in arrays]
-        value = backend.evaluate(task, own)
+        value = evaluate(task, own)
+    if not value.requires_grad:
+        return [None] * len(wanted)
     options = {"create_graph": higher_order, "allow_unused": True}
     return list(torch.autograd.grad(value, [own[i] for i in wanted], incoming, **options))

@@ -1,0 +1,191 @@
+"""The softmax family in a few in-place steps, on torch tensors, for devices with no kernels.
+
+Outside a kernel every selection is a pass over memory. So these treat a row's top with a gather and
+a scatter, and its edges with a few numbers a row. They give first derivatives, by the logits alone.
+"""
+
+import math
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from nanproof._core.dtypes import HALF_OVERFLOW, SMALLEST_NORMAL, working
+from nanproof._core.typing import Array
+
+inf = math.inf
+
+
+class Totals(NamedTuple):
+    """What the forward pass finds of each row."""
+
+    peak: Array
+    top: Array  # where the peak first stands
+    rest: Array  # the sum of the other weights; NaN in a NaN row
+    mean: Array | None = None  # of the shifted logits
+
+
+class LeanForm:
+    """One block of rows. `value` and `gradient` write to `out`, which may hold halves."""
+
+    def __init__(self, arrays: Sequence[Array], dtype: str, totals: Totals | None = None) -> None:
+        import torch
+
+        self._torch, self._dtype, self._wide = torch, dtype, getattr(torch, working(dtype))
+        self._logits, self._mask, *self._options = arrays
+        self._temperature = self._options[0] if len(self._options) == 1 else None
+        self._totals = totals
+        if self._temperature is not None:
+            self._cold = self._temperature < SMALLEST_NORMAL[working(dtype)]
+
+    def value(self, out: Array) -> Totals:
+        raise NotImplementedError
+
+    def gradient(self, incoming: Array, out: Array) -> None:
+        raise NotImplementedError
+
+    def _shifted(self, room: Array | None = None) -> Array:
+        """`(logits - peak) / temperature`, in `room` if that can hold it. A NaN row gives zeros."""
+        x = self._logits if self._mask is None else self._logits.where(self._mask, -inf)
+        self._peak, self._top = (self._totals or x.max(-1, keepdim=True))[:2]
+        self._peak = self._peak.to(self._wide)
+        origin = self._peak.masked_fill(self._peak == -inf, 0)
+        room = room if room is not None and room.dtype == self._wide else None
+        if self._temperature is None:
+            return self._torch.sub(x, origin, out=room).nan_to_num_(0, inf, -inf)
+        # A high temperature can bring a difference that would overflow back into range.
+        before = self._torch.ones_like(origin).masked_fill_(self._temperature > 1, 0.25)
+        gap = self._torch.mul(x, before, out=room).sub_(origin * before)
+        return gap.div_(self._temperature.masked_fill(self._cold, 0) * before).nan_to_num_(
+            0, inf, -inf
+        )
+
+    def _without_top(self, terms: Array) -> tuple[Array, Array]:
+        """Each row's term at the top, and the sum of the others."""
+        at_top = terms.gather(-1, self._top)
+        others = terms.scatter_(-1, self._top, 0.0).sum(-1, keepdim=True)
+        terms.scatter_(-1, self._top, at_top)
+        return at_top, others
+
+    def _add_up(self, weights: Array) -> Totals:
+        spoilt = self._peak.isnan()
+        if self._temperature is not None:
+            spoilt = spoilt | ~((self._temperature >= 0) & (self._temperature < inf))
+        rest = self._without_top(weights)[1].masked_fill_(spoilt, math.nan)
+        return Totals(self._peak, self._top, rest)
+
+    def _write(self, result: Array, out: Array, masked: float) -> None:
+        """Excluded entries keep their value even in a NaN row."""
+        if self._mask is not None:
+            result.masked_fill_(~self._mask, masked)
+        if result is not out:
+            out.copy_(result)
+
+    def _still(self, shifted: Array, stopped: Array | None = None) -> Array:
+        """True at the dead classes, and throughout the rows that pass no gradient."""
+        assert self._totals is not None
+        frozen = (
+            self._peak.isinf() if self._temperature is None else self._peak.isinf() | self._cold
+        )
+        frozen = frozen & ~self._totals.rest.isnan()
+        frozen = frozen if stopped is None else frozen | stopped
+        return shifted <= self._torch.full_like(self._peak, -inf).masked_fill_(frozen, inf)
+
+    def _finish(self, of_shifted: Array, still: Array, out: Array) -> None:
+        if self._temperature is not None:
+            of_shifted.div_(self._temperature)
+        of_shifted.masked_fill_(still, 0)
+        if of_shifted is not out:
+            out.copy_(of_shifted)
+
+    @property
+    def _rest(self) -> Array:
+        assert self._totals is not None
+        return self._totals.rest
+
+
+class Softmax(LeanForm):
+    def value(self, out: Array) -> Totals:
+        weights = self._shifted(out).exp_()
+        totals = self._add_up(weights)
+        self._write(weights.div_(1 + totals.rest), out, 0)
+        return totals
+
+    def gradient(self, incoming: Array, out: Array) -> None:
+        shifted, total = self._shifted(out), 1 + self._rest
+        still, weights = self._still(shifted), shifted.exp_()
+        g = incoming.to(self._wide, copy=True).masked_fill_(weights == 0, 0)
+        at_top, others = self._without_top(weights * g)
+        g.sub_((at_top + others) / total).scatter_(
+            -1, self._top, (at_top * self._rest - others) / total
+        )
+        self._finish(weights.div_(total).mul_(g), still, out)
+
+
+class LogSoftmax(LeanForm):
+    def value(self, out: Array) -> Totals:
+        shifted = self._shifted(out)
+        totals = self._add_up(shifted.exp())
+        self._write(shifted.sub_(totals.rest.log1p()), out, -inf)
+        return totals
+
+    def gradient(self, incoming: Array, out: Array) -> None:
+        shifted, total = self._shifted(out), 1 + self._rest
+        still = infinite = self._still(shifted)
+        if self._dtype in HALF_OVERFLOW:
+            infinite = still | (shifted - self._rest.log1p() <= -HALF_OVERFLOW[self._dtype])
+        g = incoming.masked_fill(infinite, 0).to(self._wide)
+        at_top, others = self._without_top(g)
+        of_shifted = shifted.exp_().mul_((at_top + others) / -total).add_(g)
+        of_shifted.scatter_(-1, self._top, at_top * (self._rest / total) - others / total)
+        self._finish(of_shifted, still, out)
+
+
+class LogSumExp(LeanForm):
+    def value(self, out: Array) -> Totals:
+        totals = self._add_up(self._shifted().exp_())
+        out.copy_(totals.peak + totals.rest.log1p())
+        return totals
+
+    def gradient(self, incoming: Array, out: Array) -> None:
+        shifted = self._shifted(out)
+        value = self._peak + self._rest.log1p()
+        still = self._still(shifted, value.abs() >= HALF_OVERFLOW.get(self._dtype, inf))
+        self._finish(shifted.exp_().mul_(incoming / (1 + self._rest)), still, out)
+
+
+class Entropy(LeanForm):
+    def value(self, out: Array) -> Totals:
+        shifted = self._shifted()
+        weights = shifted.exp()
+        totals = self._add_up(weights)
+        mean = weights.mul_(shifted.nan_to_num_(0, 0, 0)).sum(-1, keepdim=True) / (1 + totals.rest)
+        out.copy_(totals.rest.log1p() - mean)
+        return totals._replace(mean=mean)
+
+    def gradient(self, incoming: Array, out: Array) -> None:
+        assert self._totals is not None
+        shifted = self._shifted(out)
+        still, weights = self._still(shifted), shifted.exp()
+        of_shifted = (
+            shifted.sub_(self._totals.mean).mul_(weights).mul_(incoming / -(1 + self._rest))
+        )
+        self._finish(of_shifted, still, out)
+
+
+class NllOfClass(LeanForm):
+    def _nll(self, at_target: Array, rest: Array) -> Array:
+        return (rest.log1p() - at_target).masked_fill_(~self._options[1], inf)
+
+    def value(self, out: Array) -> Totals:
+        shifted = self._shifted()
+        at_target = shifted.gather(-1, self._options[0].long())
+        totals = self._add_up(shifted.exp_())
+        out.copy_(self._nll(at_target, totals.rest))
+        return totals
+
+    def gradient(self, incoming: Array, out: Array) -> None:
+        shifted, index, total = self._shifted(out), self._options[0].long(), 1 + self._rest
+        at_target = shifted.gather(-1, index)
+        still = self._still(shifted, self._nll(at_target, self._rest).isinf())
+        own = (-self._rest / total).where(index == self._top, at_target.exp() / total - 1)
+        of_shifted = shifted.exp_().mul_(incoming / total).scatter_(-1, index, own * incoming)
+        self._finish(of_shifted, still, out)
