@@ -28,8 +28,9 @@ class Backend:
     word_dtype = "uint32"
     # The fastest first.
     routes: Sequence[FastRoute] = ()
-    # The framework's own fused attention, as a route.
+    # Routes to the framework's own operations.
     fused_attention: FastRoute | None = None
+    plain_select: FastRoute | None = None
 
     # Arrays in and out
 
@@ -40,6 +41,10 @@ class Backend:
     def plain_float(self, value: ArrayLike) -> str | None:
         """The dtype of a dense float array of rank 1 or more. None is right for any value."""
         return None
+
+    def plain_labels(self, value: ArrayLike, scores: Array) -> bool:
+        """Whether this is a dense array of an index for each row. False is right for any value."""
+        return False
 
     def from_host(self, name: str, value: ArrayLike, dtype: str | None, like: Array) -> Array:
         """Numbers, lists or a NumPy array on the device of `like`.

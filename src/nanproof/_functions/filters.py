@@ -2,10 +2,17 @@
 
 import math
 
-from nanproof._calls.arguments import Arguments, check_axis, check_integer, check_number
+from nanproof._calls.arguments import (
+    Arguments,
+    check_axis,
+    check_integer,
+    check_number,
+    plain_operands,
+)
 from nanproof._calls.dispatch import public
 from nanproof._core.backend import Backend
 from nanproof._core.draws import HAS_NAN
+from nanproof._core.dtypes import working
 from nanproof._core.op import Task, op
 from nanproof._core.typing import Array, ArrayT, Input
 from nanproof._formulas.categorical import Categorical
@@ -53,13 +60,17 @@ def filter_logits(
     >>> nf.filter_logits([1.0, 3.0, 1.0, 0.0], top_k=2)
     array([  1.,   3., -inf, -inf])
     """
-    given = Arguments({"logits": logits})
-    backend, x = given.backend, given.floats("logits")
+    x: Array = logits
+    if plain := plain_operands([x]):
+        backend, dtype = plain
+    else:
+        given = Arguments({"logits": logits})
+        backend, dtype, x = given.backend, given.dtype, given.floats("logits")
     shape = backend.shape(x)
     axis, rows = check_axis(axis, shape), backend.flatten(x) if shape == () else x
-    task = Task(_last_kept, given.working, axis, index_dtype=backend.index_dtype())
+    task = Task(_last_kept, working(dtype), axis, index_dtype=backend.index_dtype())
     last = backend.run(task, [backend.stop_gradient(rows), *checked_filters(top_k, top_p, min_p)])
-    kept = backend.run(Task(_filter_logits, given.dtype, axis), [rows, last])
+    kept = backend.run(Task(_filter_logits, dtype, axis), [rows, last])
     result: ArrayT = backend.finish(backend.reshape_like(kept, x) if shape == () else kept)
     return result
 

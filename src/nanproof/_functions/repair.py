@@ -148,11 +148,12 @@ def apply_where(
 
     for array in arrays:
         keep, _ = backend.broadcast_pair(keep, array)
-    task, flat, safe = Task(_with_stand_ins, given.working, -1), backend.flatten(keep), []
+    first_kept, flat, safe = Task(_first_kept, given.working, -1, True), backend.flatten(keep), []
     for i, array in enumerate(arrays):
-        row = backend.flatten(backend.broadcast_pair(array, keep)[0])
+        row = backend.flatten(backend.broadcast_pair(backend.stop_gradient(array), keep)[0])
         # With nothing kept, distinct numbers in (0, 1) suit most functions.
-        safe.append(backend.reshape_like(backend.run(task, [row, flat, 1 / (i + 2)]), keep))
+        stand_in = backend.run(first_kept, [row, flat, 1 / (i + 2)])
+        safe.append(backend.run(Task(_select, given.working), [array, keep, stand_in]))
     if backend.name == "numpy":
         with np.errstate(all="ignore"):
             applied = np.asanyarray(fn(*safe))
@@ -166,14 +167,12 @@ def apply_where(
     return result
 
 
-@op("row")
-def _with_stand_ins(backend: Backend, x: Array, keep: Array, default: Array) -> Array:
-    xp = backend.xp
-    stand_in = backend.pick(xp.where(keep, backend.stop_gradient(x), default), backend.first(keep))
-    return xp.where(keep, x, stand_in)
+@op("reduction")
+def _first_kept(backend: Backend, x: Array, keep: Array, default: Array) -> Array:
+    return backend.pick(backend.xp.where(keep, x, default), backend.first(keep))
 
 
-@op("elementwise")
+@op("elementwise", native=lambda backend: backend.plain_select)
 def _select(backend: Backend, applied: Array, keep: Array, fill: Array) -> Array:
     return backend.xp.where(keep, applied, stop_at_infinity(backend, fill))
 

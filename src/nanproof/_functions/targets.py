@@ -10,6 +10,7 @@ from nanproof._calls.arguments import (
     check_broadcasts_to,
     check_choice,
     check_static,
+    plain_operands,
     same_shape,
 )
 from nanproof._calls.checks import Fault, checked
@@ -85,9 +86,10 @@ def checked_class_weight(given: Arguments, classes: int | None) -> Array | None:
 
 def as_indices(backend: Backend, labels: Array, ignore_index: int | None) -> Array:
     """Labels as signed integers. One that is fractional or too large becomes a negative one."""
-    xp, dtype, wide = backend.xp, backend.dtype_of(labels), backend.index_dtype()
+    dtype = backend.dtype_of(labels)
     if dtype in ("int32", "int64"):
         return labels
+    xp, wide = backend.xp, backend.index_dtype()
     if dtype in FLOATS:
         labels = backend.cast(backend.stop_gradient(labels), working(dtype))
         whole = xp.equal(xp.floor(labels), labels) & (xp.abs(labels) < 2.0**31)
@@ -132,11 +134,29 @@ class ClassRows:
         if ignore_index is not None:
             ignore_index = check_static("ignore_index", ignore_index, -(2**31), 2**31 - 1)
         self._target, self._ignore_index, self._reduction = target, ignore_index, reduction
+        self._probs = self._mask = self._class_weight = self._sample_weight = None
+        # The commonest call needs few checks, and on small arrays they are most of its cost.
+        plain = (
+            type(axis) is int
+            and axis == -1
+            and all(o is None for o in options.values())
+            and plain_operands([scores])
+        )
+        if plain and plain[0].plain_labels(target, scores):
+            self._backend, self._dtype, self._axis = plain[0], working(plain[1]), -1
+            self._scores, self._labels, self._classes = scores, target, scores.shape[-1]
+        else:
+            self._check(name, scores, axis, options)
+
+    def _check(
+        self, name: str, scores: ArrayLike, axis: int, options: dict[str, ArrayLike]
+    ) -> None:
+        target = self._target
         given = Arguments({name: scores}, target=target, **options)
         backend, self._scores = given.backend, given.floats(name)
         shape, (own, dtype) = backend.shape(self._scores), given.form("target")
         self._axis = axis = check_axis(axis, shape)
-        self._labels = self._probs = None
+        self._labels = None
         if holds_indices(name, shape, own, dtype, axis):
             self._labels = self._without_class_axis(backend, given.array("target"))
         else:
@@ -148,7 +168,6 @@ class ClassRows:
         self._backend, self._dtype, self._mask = backend, given.working, given.mask(shape)
         self._classes = None if shape is None else shape[axis]
         self._class_weight = checked_class_weight(given, self._classes)
-        self._sample_weight = None
         if options["sample_weight"] is not None:
             rows = None if shape is None else without(shape, axis)
             self._sample_weight = checked_sample_weight(given, rows)

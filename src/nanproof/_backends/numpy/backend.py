@@ -27,6 +27,10 @@ class NumpyBackend(Backend):
     def plain_float(self, value: ArrayLike) -> str | None:
         return _COMMON_FLOATS.get(value.dtype) if type(value) is np.ndarray and value.ndim else None
 
+    def plain_labels(self, value: ArrayLike, scores: Array) -> bool:
+        plain = type(value) is np.ndarray and _COMMON_DTYPES.get(value.dtype) == "int64"
+        return plain and value.shape == scores.shape[:-1]
+
     def from_numpy(self, array: Any, like: Array) -> Array:
         return array
 

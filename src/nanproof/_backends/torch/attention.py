@@ -33,10 +33,10 @@ def run(backend: Backend, task: Task, arrays: Sequence[ArrayLike]) -> routes.Out
     def four(x: Array) -> Array:
         return x if x is None or x.ndim == 4 else x[(None,) * (4 - x.ndim)]
 
-    with torch.autocast("cpu", enabled=False):
-        output = torch.nn.functional.scaled_dot_product_attention(
-            *map(four, (q, k, v, visible)), is_causal=causal, scale=scale
-        )
+    attend = torch.nn.functional.scaled_dot_product_attention
+    if torch.is_autocast_enabled("cpu"):
+        attend = torch.autocast("cpu", enabled=False)(attend)
+    output = attend(*map(four, (q, k, v, visible)), is_causal=causal, scale=scale)
     output = backend.narrow(output if q.ndim == 4 else output.reshape(q.shape), task.dtype)
     return _attach(backend, task, output, *arrays) if output.requires_grad else output, "native", 0
 
@@ -83,7 +83,7 @@ class _AnyOrder(torch.autograd.Function):  # type: ignore[misc]
 
     @staticmethod
     def backward(ctx: Any, incoming: Array) -> tuple[Array | None, ...]:
-        count = len(ctx.others)
+        count = len(ctx.needs_input_grad) - 3
         if not torch.is_grad_enabled() and not internals.is_traced():
             routes.note(ctx.task.op.name, "backward", "native", "", 0)
             return None, None, incoming, *[None] * count

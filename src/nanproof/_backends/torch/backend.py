@@ -7,14 +7,34 @@ import torch
 from nanproof._backends.torch import attention, internals, kernels, portable, tensors, triton
 from nanproof._backends.torch.operations import TorchOperations
 from nanproof._core.backend import Backend
+from nanproof._core.dtypes import HALVES, LARGEST
 from nanproof._core.op import Task
 from nanproof._core.routes import FastRoute, Outcome, choose, give_up, switched_off
 from nanproof._core.typing import Array, ArrayLike
 
+# `torch.where` is slower than a kernel, but starts sooner.
+_LARGEST_SELECTION = 2**12
+
 
 def _native(backend: Backend, task: Task, arrays: Sequence[ArrayLike]) -> Outcome:
-    route = None if task.op.native is None else task.op.native(backend)
-    return "" if route is None else route(backend, task, arrays)
+    route = task.op.native and task.op.native(backend)
+    return route(backend, task, arrays) if route else ""
+
+
+def _select(backend: Backend, task: Task, arrays: Sequence[ArrayLike]) -> Outcome:
+    """With a fill that has no gradient, the formula is one operation."""
+    x, keep, fill = arrays
+    if not (type(x) is torch.Tensor and x.is_cpu and keep.numel() <= _LARGEST_SELECTION):
+        return ""
+    if backend.dtype_of(x) != task.dtype or task.dtype in HALVES:
+        return ""
+    if type(fill) is float and abs(fill) > LARGEST[task.dtype]:
+        return ""
+    if type(fill) is not float and (
+        fill.requires_grad or fill.dtype != x.dtype or internals.is_transformed()
+    ):
+        return ""
+    return torch.where(keep, x, fill), "native", 0
 
 
 def _without_internals(*_: object) -> Outcome:
@@ -34,8 +54,9 @@ def _formula(backend: Backend, task: Task, arrays: Sequence[ArrayLike]) -> Array
 
 
 class TorchBackend(TorchOperations):
-    routes = (_without_internals,) if internals.MISSING else (kernels.run, _native, portable.run)
+    routes = (_without_internals,) if internals.MISSING else (_native, kernels.run, portable.run)
     fused_attention = staticmethod(attention.run)
+    plain_select = staticmethod(_select)
 
     def without_kernels(self, task: Task, arrays: Sequence[ArrayLike]) -> Array:
         """A task's value again, for a backward pass that no kernel serves."""

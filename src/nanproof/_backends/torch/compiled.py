@@ -141,7 +141,7 @@ def _save(ctx: Any, inputs: Sequence[Any], output: Array) -> None:
 
 
 def _backward(ctx: Any, incoming: Array) -> tuple[Array | None, ...]:
-    slots, wanted = ctx.saved_tensors, tensors.wanted_in(ctx.needs_input_grad[2:])
+    slots, wanted = ctx.saved_tensors, tensors.wanted_in(tuple(ctx.needs_input_grad[2:]))
     if torch.is_grad_enabled():
         task = _task(ctx.text)
         found = tensors.formula_gradients(

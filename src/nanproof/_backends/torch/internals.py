@@ -40,6 +40,17 @@ def is_transformed() -> bool:
     return bool(_transforms_are_active() or forward_ad._current_level >= 0)
 
 
+def is_unobserved() -> bool:
+    """Whether nothing at all sees this thread's operations: the usual case, and quick to tell."""
+    return not (
+        _transforms_are_active()
+        or forward_ad._current_level >= 0
+        or _dispatch_modes()
+        or _has_function_modes()
+        or _is_jit_tracing()
+    )
+
+
 def is_watched() -> bool:
     """Whether a mode sees this thread's operations, and might change their arithmetic."""
     if _dispatch_modes():

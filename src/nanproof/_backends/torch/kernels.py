@@ -17,16 +17,18 @@ from nanproof._core.op import Task
 from nanproof._core.routes import Outcome, choose
 from nanproof._core.typing import Array, ArrayLike
 
-_WATCHED = "a mode has to see the operations"
+
+def _observer() -> str:
+    if internals.is_traced():
+        return tensors.TRACED
+    return "a mode has to see the operations" if internals.is_watched() else ""
 
 
 def run(backend: Backend, task: Task, arrays: Sequence[ArrayLike]) -> Outcome:
     if not task.op.has_kernel:
         return ""
-    if internals.is_traced():
-        return tensors.TRACED
-    if internals.is_watched():
-        return _WATCHED
+    if not internals.is_unobserved() and (reason := _observer()):
+        return reason
     key = describe(arrays)
     if key is None:
         return tensors.NOT_PLAIN
@@ -62,16 +64,8 @@ class _Fused(torch.autograd.Function):  # type: ignore[misc]
     @staticmethod
     def backward(ctx: Any, incoming: Array) -> tuple[Array | None, ...]:
         arrays, wanted = tensors.saved(ctx), tensors.wanted_in(ctx.needs_input_grad[1:])
-        found = choose(
-            "backward",
-            (_gradients,),
-            _by_formula,
-            ctx,
-            ctx.kernel.work.task,
-            arrays,
-            wanted,
-            incoming,
-        )
+        arguments = ctx, ctx.kernel.work.task, arrays, wanted, incoming
+        found = choose("backward", (_gradients,), _by_formula, *arguments)
         return None, *tensors.in_place_of(wanted, found, len(arrays))
 
 
@@ -84,7 +78,7 @@ def _gradients(
     """Autograd itself sums a gradient to its operand's shape, and casts it."""
     if torch.is_grad_enabled():
         return tensors.AGAIN
-    if torch.compiler.is_compiling() or internals.is_traced() or internals.is_watched():
+    if torch.compiler.is_compiling() or (not internals.is_unobserved() and _observer()):
         return tensors.TRACED
     arrays = [*arrays, incoming]
     key = describe(arrays)

@@ -39,23 +39,28 @@ class Kernel:
 
     def __call__(self, arrays: Sequence[ArrayLike]) -> list[Array] | str:
         """The results, then the workspace if there is one; or why the launch failed."""
-        outputs = [allocate(arrays[0]) for allocate in self._allocators]
-        return self.launcher([a for a in arrays if a is not None] + outputs) or outputs
+        buffers = [array for array in arrays if array is not None]
+        count = len(buffers)
+        for allocate in self._allocators:
+            buffers.append(allocate(arrays[0]))
+        return self.launcher(buffers) or buffers[count:]
 
 
 def describe(arrays: Sequence[ArrayLike]) -> Key | None:
     """What kernels depend on; None for subclasses, lazily negated views and tensors without memory."""
     key: list[Any] = []
     for array in arrays:
-        if type(array) in PLAIN_TYPES:
+        if array is None:
+            key.append(None)
+        elif type(array) in PLAIN_TYPES:
             try:
                 if array.is_neg() or not (array.data_ptr() or array.is_meta or array.numel() == 0):
                     return None
             except RuntimeError:  # a wrapper
                 return None
             key.append((array.dtype, array.shape, array.stride(), array.is_cpu or array.device))
-        elif array is None or type(array) in NUMBERS:
-            key.append(NUMBERS.get(type(array)))
+        elif type(array) in NUMBERS:
+            key.append(NUMBERS[type(array)])
         else:
             return None
     return tuple(key)

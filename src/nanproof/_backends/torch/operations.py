@@ -71,6 +71,17 @@ class TorchOperations(Backend):
         dense = value.layout is torch.strided and not value.is_nested
         return _FLOATS.get(value.dtype) if dense and value.ndim else None
 
+    def plain_labels(self, value: ArrayLike, scores: Array) -> bool:
+        plain = (
+            type(value) is torch.Tensor and value.layout is torch.strided and not value.is_nested
+        )
+        return (
+            plain
+            and value.dtype is torch.int64
+            and value.ndim > 0
+            and value.shape == scores.shape[:-1]
+        )
+
     def from_host(self, name: str, value: ArrayLike, dtype: str | None, like: Array) -> Array:
         if dtype not in (None, "mask") and type(value) in (float, int):
             wanted = getattr(torch, dtype or "")
@@ -102,7 +113,7 @@ class TorchOperations(Backend):
         return _NAMES[array.dtype]
 
     def cast(self, array: Array, dtype: str) -> Array:
-        return array.to(getattr(torch, dtype))
+        return array if _NAMES[array.dtype] == dtype else array.to(getattr(torch, dtype))
 
     def default_float(self) -> str:
         return _NAMES[torch.get_default_dtype()]

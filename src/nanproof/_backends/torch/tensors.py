@@ -1,5 +1,6 @@
 """What all of torch's routes need to know of their tensors."""
 
+import functools
 from collections.abc import Callable, Sequence
 
 import torch
@@ -8,6 +9,7 @@ from nanproof._core.op import Task
 from nanproof._core.typing import Array, ArrayLike
 
 PLAIN_TYPES = (torch.Tensor, torch.nn.Parameter)
+_NUMBER_TYPES = frozenset({float, int})
 TRACED = "a transform or a tracer has to see the operations"
 AGAIN = "the gradient is to be differentiated again"
 NOT_PLAIN = "a tensor is of a subclass, or has no memory of its own"
@@ -35,15 +37,23 @@ def savable(arrays: Sequence[ArrayLike]) -> Sequence[ArrayLike]:
 
 
 def save(ctx: Array, arrays: Sequence[ArrayLike]) -> None:
-    ctx.others = [None if isinstance(a, torch.Tensor) else a for a in arrays]
-    ctx.save_for_backward(*[a if isinstance(a, torch.Tensor) else None for a in arrays])
+    """Python numbers are kept beside the tensors."""
+    ctx.numbers = {}
+    if not _NUMBER_TYPES.isdisjoint(map(type, arrays)):
+        ctx.numbers = {i: a for i, a in enumerate(arrays) if type(a) in _NUMBER_TYPES}
+        arrays = [None if i in ctx.numbers else a for i, a in enumerate(arrays)]
+    ctx.save_for_backward(*arrays)
 
 
 def saved(ctx: Array) -> list[ArrayLike]:
-    return [a if b is None else b for a, b in zip(ctx.others, ctx.saved_tensors, strict=True)]
+    arrays = list(ctx.saved_tensors)
+    for i, number in ctx.numbers.items():
+        arrays[i] = number
+    return arrays
 
 
-def wanted_in(needs_input_grad: Sequence[bool]) -> tuple[int, ...]:
+@functools.cache
+def wanted_in(needs_input_grad: tuple[bool, ...]) -> tuple[int, ...]:
     return tuple(i for i, needed in enumerate(needs_input_grad) if needed)
 
 

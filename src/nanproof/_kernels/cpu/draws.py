@@ -1,11 +1,11 @@
 """Draw from one row's weights, by the algorithms of `docs/sampling.md`."""
 
-import functools
 import math
 from collections.abc import Callable
 from typing import Any
 
 import numpy as np
+from llvmlite import ir
 from numba import types
 from numba.extending import intrinsic
 
@@ -65,22 +65,27 @@ def lay_out_sums(length: int, first: int, starts: Pointer) -> int:
     return levels
 
 
-@functools.partial(native, fastmath={"reassoc"})
-def sum_nodes(tree: Pointer, starts: Pointer, level: int, first: int, stop: int) -> None:
-    """Compute nodes `first` to `stop` of the level above `level`."""
-    children, sums = starts[level], starts[level + 1]
-    for node in range(first, stop):
-        total = ZERO
-        for child in range(FAN_OUT):
-            total += tree[children + node * FAN_OUT + child]
-        tree[sums + node] = total
+@intrinsic  # type: ignore[untyped-decorator]
+def _sum_of_children(typing_context: Any, tree: Any, first: Any) -> Any:
+    def generate(context: Any, builder: IR, signature: Any, args: Any) -> IR:
+        place = builder.gep(args[0], [args[1]])
+        children = ir.VectorType(context.get_value_type(tree.dtype), FAN_OUT)
+        sums = builder.load(builder.bitcast(place, children.as_pointer()), align=1)
+        while (half := sums.type.count // 2) > 0:
+            lanes = (ir.Constant(ir.VectorType(I32, half), list(range(i, i + half))) for i in (0, half))
+            sums = builder.fadd(*(builder.shuffle_vector(sums, sums, part) for part in lanes))
+        return builder.extract_element(sums, I32(0))
+
+    return tree.dtype(tree, types.int64), generate
 
 
 @native
 def sum_all(tree: Pointer, starts: Pointer, root: int, length: int) -> None:
     for level in range(root):
         length = (length + FAN_OUT - 1) // FAN_OUT
-        sum_nodes(tree, starts, level, np.int64(0), length)
+        children, sums = starts[level], starts[level + 1]
+        for node in range(length):
+            tree[sums + node] = _sum_of_children(tree, children + node * FAN_OUT)
 
 
 @native
@@ -95,7 +100,7 @@ def set_weights(
         for n in range(count):
             node = classes[n] >> shift
             if node != previous:
-                sum_nodes(tree, starts, level, node, node + 1)
+                tree[starts[level + 1] + node] = _sum_of_children(tree, starts[level] + node * FAN_OUT)
             previous = node
 
 

@@ -12,20 +12,18 @@ from typing import Any
 
 from nanproof._kernels.cpu import job
 from nanproof._kernels.cpu.compiler import c_function
-from nanproof._kernels.cpu.pointers import call, on_stack, words
+from nanproof._kernels.cpu.pointers import call, copy_to_stack, on_stack, words
 
 # A script is these words, then the jobs, then a job of size 0.
-_START_THREAD, _JOIN_THREAD, _LARGEST_JOB, HEADER = range(4)
+_START_THREAD, _JOIN_THREAD, HEADER = range(3)
 
 
 def _drive(script_address: int, arguments: int, thread_limit: int, pool: int) -> int:
     """`arguments` lists the buffers' addresses. `pool` is OpenMP's `GOMP_parallel`, or 0."""
-    script = words(script_address)
-    address, helpers = on_stack(script[_LARGEST_JOB]), on_stack(thread_limit)
-    own, start = words(address), HEADER
+    script, helpers, start = words(script_address), on_stack(thread_limit), HEADER
     while script[start + job.SIZE]:
-        for i in range(script[start + job.SIZE]):
-            own[i] = script[start + i]
+        address = copy_to_stack(script_address + 8 * start, script[start + job.SIZE])
+        own = words(address)
         start += own[job.SIZE]
         for i in range(own[job.OPERANDS]):
             field = job.HEADER + i * job.OPERAND
@@ -67,4 +65,4 @@ def _thread_functions() -> tuple[int, int]:
 
 def write_script(jobs: list[list[int]]) -> list[int]:
     fields = [field for one in jobs for field in one]
-    return [*_thread_functions(), max(map(len, jobs)), *fields, *[0] * (job.SIZE + 1)]
+    return [*_thread_functions(), *fields, *[0] * (job.SIZE + 1)]

@@ -1,5 +1,6 @@
 """A plan, compiled for the CPU."""
 
+import ctypes
 import platform
 import struct
 from array import array
@@ -12,6 +13,8 @@ from nanproof._kernels.cpu.driver import driver, write_script
 from nanproof._kernels.cpu.launch import write_job
 from nanproof._kernels.plan import Plan
 from nanproof._kernels.request import Request
+
+_DRIVER_TYPE = ctypes.CFUNCTYPE(None, ctypes.c_int64, ctypes.c_char_p, *[ctypes.c_int64] * 2)
 
 
 def prepare(plan: Plan) -> "Executable | str":
@@ -41,13 +44,12 @@ class Executable:
         self.script = array("q", write_script(jobs))
         self.is_threaded = any(one[job.THREADS_TO_WAKE] > 1 for one in jobs)
         codes = ["d" if a.by_value and a.dtype == "float64" else "q" for a in plan.inputs]
-        self._arguments = struct.Struct("".join(codes) + "q" * len(plan.outputs))
-        self._address, self._drive = self.script.buffer_info()[0], driver().ctypes
+        self._pack = struct.Struct("".join(codes) + "q" * len(plan.outputs)).pack
+        self._address, self._drive = self.script.buffer_info()[0], _DRIVER_TYPE(driver().address)
 
     def run(self, buffers: list[int | float], thread_limit: int = 1, pool: int = 0) -> None:
         """`buffers` gives each buffer's address, or its value if it is a number."""
-        arguments = array("q", self._arguments.pack(*buffers))
-        self._drive(self._address, arguments.buffer_info()[0], thread_limit, pool)
+        self._drive(self._address, self._pack(*buffers), thread_limit, pool)
 
 
 def _converts_float16() -> bool:

@@ -9,6 +9,7 @@ from typing import Any, TypeVar
 import numba
 from llvmlite import ir
 from numba import types
+from numba.core import cgutils
 from numba.extending import intrinsic
 
 from nanproof._kernels.cpu.vectors import I64, IR
@@ -22,6 +23,11 @@ def native(function: _Function, **options: Any) -> _Function:
     wrappers = {"no_cpython_wrapper": True, "no_cfunc_wrapper": True}
     compiled: _Function = numba.njit(error_model="numpy", **wrappers, **options)(function)
     return compiled
+
+
+def inlined(function: _Function) -> _Function:
+    """As `native`, for one that calls others: each level of calls would compile those again."""
+    return native(function, inline="always")
 
 
 def _emitted(signature: Any, emit: Callable[..., IR]) -> Any:
@@ -53,6 +59,18 @@ def on_stack(typing_context: Any, count: Any) -> Any:
         types.int64(types.int64),
         lambda builder, count: builder.ptrtoint(builder.alloca(I64, count), I64),
     )
+
+
+@intrinsic  # type: ignore[untyped-decorator]
+def copy_to_stack(typing_context: Any, address: Any, count: Any) -> Any:
+    """The address of a copy of so many words, which lasts until the caller returns."""
+
+    def emit(builder: IR, address: IR, count: IR) -> IR:
+        copy = builder.alloca(I64, count)
+        cgutils.raw_memcpy(builder, copy, builder.inttoptr(address, copy.type), count, I64(8))
+        return builder.ptrtoint(copy, I64)
+
+    return _emitted(types.int64(types.int64, types.int64), emit)
 
 
 @intrinsic  # type: ignore[untyped-decorator]

@@ -4,7 +4,6 @@ Classes rank by falling key, then by falling tie-breaker, then by rising index.
 """
 
 import math
-from typing import Any
 
 import numpy as np
 
@@ -30,7 +29,7 @@ def last_kept(
     weights: Pointer,
     allowance: float,
     weighted: int,
-) -> Any:
+) -> int:
     """The last class to stay if the lowest are dropped while they fit the allowance.
 
     Each counts its weight, or else 1, and the first always stays. This is quickselect: it
@@ -39,8 +38,8 @@ def last_kept(
     """
     low, high, luck = 0, count, 1
     while high - low > 1:
-        luck = (luck * 48271) % 2147483647
-        place = low + luck % (high - low)
+        luck = (luck * 1664525 + 1013904223) & 0xFFFFFFFF
+        place = low + (luck * (high - low) >> 32)
         pivot, high = order[place], high - 1
         order[place] = order[high]
         split = low
@@ -60,13 +59,13 @@ def last_kept(
         if below > allowance:
             low, high = split + 1, high + 1
         elif below + own > allowance or split == 0:
-            return pivot
+            return int(np.int64(pivot))
         elif split == low:
-            return order[low - 1]
+            return int(np.int64(order[low - 1]))
         else:
             high, allowance = split, allowance - (below + own)
     dropped = float(weights[order[low]]) if weighted else 1.0
-    return order[low] if dropped > allowance or low == 0 else order[low - 1]
+    return int(np.int64(order[low if dropped > allowance or low == 0 else low - 1]))
 
 
 @native
@@ -91,34 +90,52 @@ def lowest(logits: Pointer, count: int) -> int:
 
 
 @native
-def candidates(
-    logits: Pointer, length: int, top_k: int, tops: Pointer, order: Pointer, classes: Pointer
-) -> int:
-    """List the classes above `-inf`, less most of those that `top_k` removes; -1 for a NaN row.
+def without_the_lightest(
+    weights: Pointer, count: int, tail: float, order: Pointer
+) -> tuple[int, float]:
+    """Classes so light that all of them together fit the `tail` need no ranking.
 
-    The row is dealt into groups. The k-th largest of their maxima is a floor that k logits reach.
+    Lists the others, and returns how many those are, and the weight that may still be dropped.
     """
-    floor, groups, unordered = -math.inf, (2 * top_k + 63) & -64, False
-    if 4 * groups <= length:
+    total = 0.0
+    for n in range(count):
+        total += weights[n]
+    allowance, heavy = tail * total, 0
+    light = allowance / count if allowance < 0.5 * count else 0.5
+    for n in range(count):
+        order[heavy] = n
+        heavy += not weights[n] < light
+        allowance -= weights[n] if weights[n] < light else 0.0
+    return heavy, allowance if allowance > 0 else 0.0
+
+
+@native
+def group_maxima(row: Pointer, length: int, groups: int, tops: Pointer, order: Pointer) -> None:
+    """Deal a row into groups, and list the largest logit of each."""
+    for i in range(groups):
+        tops[i], order[i] = row[i] if row[i] > -math.inf else -math.inf, i
+    for start in range(groups, length - groups + 1, groups):
         for i in range(groups):
-            tops[i], order[i] = logits[i] if logits[i] > -math.inf else -math.inf, i
-        for start in range(groups, length - groups + 1, groups):
-            for i in range(groups):
-                logit = logits[start + i]
-                tops[i] = logit if logit > tops[i] else tops[i]
-        floor = tops[last_kept(order, groups, tops, tops, tops, float(groups - top_k), np.int64(0))]
-    tops[0] = floor  # in the logits' own dtype
-    least, count = tops[0], 0
+            tops[i] = row[start + i] if row[start + i] > tops[i] else tops[i]
+
+
+@native
+def candidates(
+    row: Pointer, length: int, floor: float, classes: Pointer, logits: Pointer, order: Pointer
+) -> int:
+    """List the classes above `-inf` that reach the floor. Returns how many; -1 for a NaN row."""
+    logits[0] = floor  # to have it in the row's own dtype
+    least, count, unordered = logits[0], 0, False
     for start in range(0, length, _SCANNED):
         stop, reached = start + _SCANNED, 1
         if stop <= length:
             reached = 0
             for i in range(_SCANNED):
-                reached |= not logits[start + i] < least
+                reached |= not row[start + i] < least
         for i in range(start, (stop if stop < length else length) if reached else start):
-            classes[count] = i
-            count += (logits[i] >= least) & (logits[i] > -math.inf)
-            unordered |= logits[i] != logits[i]
+            classes[count], logits[count], order[count] = i, row[i], count
+            count += (row[i] >= least) & (row[i] > -math.inf)
+            unordered |= row[i] != row[i]
     return -1 if unordered else count
 
 

@@ -16,7 +16,9 @@ from nanproof._kernels.cpu.launch import write_job
 from nanproof._kernels.cpu.pointers import (
     Pointer,
     call,
+    copy_to_stack,
     fetch_and_add,
+    inlined,
     native,
     on_stack,
     pointer,
@@ -35,6 +37,8 @@ _WEIGHED_LOGITS, _WEIGHED_TEMPERATURE, _WEIGHTS = (
 )
 # Ranking a class costs about as much as reading this many.
 _RANKING_COST = 4
+# What each class counts for in `last_kept`. Numba would compile it anew for a literal.
+_ONES, _WEIGHED = np.int64(0), np.int64(1)
 
 
 def write_sampler_job(request: Sampling, inputs: Sequence[Layout]) -> list[int]:
@@ -63,42 +67,38 @@ class _Lists(NamedTuple):
     weigh: int
 
 
-@native
-def _survivors(row: Pointer, length: int, top_k: int, tail: Any, min_p: Any, lists: _Lists) -> int:
+@inlined
+def _top_k(row: Pointer, length: int, top_k: int, lists: _Lists) -> int:
     """Fill the lists, in the order of the classes. Returns their length, or -1 for a NaN row."""
-    classes, logits, weights, order, weigh = lists
-    count = ranking.candidates(row, length, top_k, logits, order, classes)
-    if count <= 0:
-        return count
-    for n in range(count):
-        logits[n], order[n] = row[classes[n]], n
+    classes, logits, weights, order, _ = lists
+    # The k-th largest of the maxima of some groups is a floor that k logits reach.
+    groups, floor = (2 * top_k + 63) & -64, -math.inf
+    if 4 * groups <= length:
+        ranking.group_maxima(row, length, groups, logits, order)
+        floor = logits[
+            ranking.last_kept(order, groups, logits, logits, logits, float(groups - top_k), _ONES)
+        ]
+    count = ranking.candidates(row, length, np.float64(floor), classes, logits, order)
     if count > top_k:
-        last = ranking.last_kept(
-            order, count, logits, logits, logits, float(count - top_k), np.int64(0)
-        )
-        count = ranking.keep_through(np.int64(last), -math.inf, count, classes, logits, weights)
+        last = ranking.last_kept(order, count, logits, logits, logits, float(count - top_k), _ONES)
+        count = ranking.keep_through(last, np.float64(-1), count, classes, logits, weights)
+    return count
 
+
+@inlined
+def _by_weight(count: int, tail: Any, min_p: Any, lists: _Lists) -> int:
+    """Weigh the classes in the lists, and drop those that `top_p` and `min_p` remove."""
+    classes, logits, weights, order, weigh = lists
     words(weigh)[job.NEXT_CLAIM], words(weigh)[job.LENGTH] = 0, count
     call(words(weigh)[job.KERNEL], weigh, 0, 0, 0)
-    if tail > 0:
-        total = 0.0
-        for n in range(count):
-            total += weights[n]
-        # Classes so light that all of them together fit the allowance need no ranking.
-        allowance, heavy = tail * total, 0
-        light = min(allowance / count, 0.5)
-        for n in range(count):
-            order[heavy] = n
-            heavy += not weights[n] < light
-            allowance -= weights[n] if weights[n] < light else 0.0
-        last = ranking.last_kept(
-            order, heavy, logits, logits, weights, max(allowance, 0.0), np.int64(1)
-        )
-    elif min_p > 0:
-        last = ranking.lowest(logits, count)
-    else:
+    if not (tail > 0 or min_p > 0):
         return count
-    return ranking.keep_through(np.int64(last), float(min_p), count, classes, logits, weights)
+    if tail > 0:
+        heavy, allowance = ranking.without_the_lightest(weights, count, np.float64(tail), order)
+        last = ranking.last_kept(order, heavy, logits, logits, weights, allowance, _WEIGHED)
+    else:
+        last = ranking.lowest(logits, count)
+    return ranking.keep_through(last, np.float64(min_p), count, classes, logits, weights)
 
 
 @native
@@ -132,9 +132,7 @@ def _kernel(dtype: str, index_dtype: str, ranked: bool, replacement: bool, drawi
         padded = (length + FAN_OUT - 1) & -FAN_OUT
 
         # This thread's copy of the jobs, and its part of the workspace.
-        own = on_stack(shared[job.SIZE])
-        for i in range(shared[job.SIZE]):
-            words(own)[i] = shared[i]
+        own = copy_to_stack(address, shared[job.SIZE])
         shift = fetch_and_add(address + 8 * (end + _NEXT_THREAD), 1) * shared[end + _THREAD_BYTES]
         options = shared[end - _LAST_OPERANDS * job.OPERAND + job.ADDRESS] + shift
         arrays, weigh = options + ENTRIES * OPTION_BYTES, own + 8 * (end + _WEIGH)
@@ -176,9 +174,11 @@ def _kernel(dtype: str, index_dtype: str, ranked: bool, replacement: bool, drawi
                         pointer(arrays + i * padded * size, real(0)),
                         whole[sampling.TOP_K * LANES],
                     )
-                    kept = -1
+                    kept = np.int64(-1)
                     if 0 <= temperature < math.inf:
-                        kept = _survivors(logits, length, top_k, tail, min_p, lists)
+                        kept = _top_k(logits, length, top_k, lists)
+                    if kept > 0 and (drawing or tail > 0 or min_p > 0):
+                        kept = _by_weight(kept, tail, min_p, lists)
                     code = HAS_NAN if kept < 0 else 0 if kept else NO_CLASS
                 else:
                     starts[0] = i * padded
@@ -212,7 +212,7 @@ def _kernel(dtype: str, index_dtype: str, ranked: bool, replacement: bool, drawi
     return c_function(sample, 1, repr((dtype, index_dtype, ranked, replacement, drawing)))
 
 
-@native
+@inlined
 def _race(
     lists: _Lists, kept: int, count: int, temperature: Any, key_0: int, key_1: int, row: int
 ) -> int:
@@ -222,6 +222,6 @@ def _race(
     for n in range(live):
         order[n] = n
     if live > count:
-        ranking.last_kept(order, live, scores, ties, ties, float(live - count), np.int64(0))
+        ranking.last_kept(order, live, scores, ties, ties, float(live - count), _ONES)
     ranking.sort(order, min(live, count), scores, ties)
     return min(live, count)
