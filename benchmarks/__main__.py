@@ -9,7 +9,7 @@ from importlib import import_module
 from importlib.util import find_spec
 from pathlib import Path
 
-from benchmarks import inputs, near_ties, report, startup
+from benchmarks import inputs, measure, near_ties, report, startup
 from benchmarks.calls import SUBJECTS
 from benchmarks.contest import Result, Timer
 from benchmarks.frameworks import Framework
@@ -108,6 +108,7 @@ def portable(timer: Timer, torch: Framework) -> None:
 
 
 def main() -> None:
+    measure.keep_freed_memory()
     options = parse()
     timer, sections = Timer(options.seconds, options.match), options.section
     if "check" in sections:

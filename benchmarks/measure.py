@@ -18,6 +18,18 @@ _TURN_SECONDS = 0.01
 _FEWEST_TURNS = 5
 
 
+def keep_freed_memory() -> None:
+    """Have glibc reuse arrays under 32 MiB, as it does on a good day.
+
+    Otherwise whether a call gets fresh pages is chance, and changes its time up to tenfold.
+    """
+    library = ctypes.CDLL(None) if sys.platform == "linux" else None
+    if hasattr(library, "mallopt"):
+        trim_threshold, mmap_threshold, arenas = -1, -3, -8
+        for option, value in [(trim_threshold, 2**30), (mmap_threshold, 2**25), (arenas, 1)]:
+            library.mallopt(option, value)
+
+
 def wall_clock(call: Timed, repeats: int) -> float:
     start = time.perf_counter()
     for _ in range(repeats):

@@ -78,6 +78,12 @@ def choose(
     return formula(context, task, *arguments)
 
 
+def native(backend: Any, task: Task, arrays: Sequence[Any]) -> Outcome:
+    """The route to the framework's own operation, if the op declares one and the backend has it."""
+    route = task.op.native and task.op.native(backend)
+    return route(backend, task, arrays) if route else ""
+
+
 def note(operation: str, direction: Direction, name: str, reason: str, launches: int) -> None:
     if _records and name:
         for record in list(_records.values()):

@@ -12,6 +12,10 @@ _ATAN = {
     dtype: tuple((-1) ** k / (2 * k + 1) for k in range(terms))
     for dtype, terms in (("float32", 9), ("float64", 20))
 }
+_ATANH = {
+    dtype: tuple(1 / (2 * k + 3) for k in range(terms))
+    for dtype, terms in (("float32", 7), ("float64", 16))
+}
 
 
 def polynomial(x: Any, coefficients: Sequence[float]) -> Any:
@@ -30,3 +34,10 @@ def exp_remainder(x: Any, dtype: str) -> Any:
 def atan_near_zero(x: Any, dtype: str) -> Any:
     """`atan(x)` for `|x| <= tan(pi / 8)`, to the precision of `dtype`."""
     return x * polynomial(x * x, _ATAN[dtype])
+
+
+def log1p_up_to_one(x: Any, dtype: str) -> Any:
+    """`log(1 + x)` for `0 <= x <= 1`, as `2 atanh(s)`. `2 s = x - s x` leaves the first term exact."""
+    s = x / (2.0 + x)
+    square = s * s
+    return x - s * (x - 2.0 * square * polynomial(square, _ATANH[dtype]))

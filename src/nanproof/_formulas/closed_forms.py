@@ -1,10 +1,10 @@
-"""Hand-written values and gradients of the softmax family, on graph nodes.
-
-A formula finds a row's top by its index, which takes two more passes than these do. Here every
-largest logit counts as a top. That is exact for the value and the gradient, but differentiating
-these again would be wrong at ties, so higher derivatives always come from the formulas.
+"""Hand-written values and gradients on graph nodes, where those beat the derived ones.
 
 Each function takes the working dtype and its op's arrays.
+
+A formula of logits finds a row's top by its index, which takes two more passes than these do. Here
+every largest logit counts as a top. That is exact for the value and the gradient, but would be
+wrong at ties if differentiated again, so higher derivatives always come from the formulas.
 """
 
 import math
@@ -22,9 +22,10 @@ from nanproof._core.graph import (
     pick,
     row_max,
     row_sum,
+    sqrt,
     where,
 )
-from nanproof._core.series import exp_remainder
+from nanproof._core.series import exp_remainder, log1p_up_to_one
 
 Option: TypeAlias = Node | None
 
@@ -175,3 +176,21 @@ def class_weights(dtype: str, x: Node, temperature: Option) -> Node:
     """For the samplers: weights whose largest is 1, with -0.0 at dead classes."""
     rows = _Rows(dtype, x, None, temperature)
     return rows.nan_unless_valid(where(rows.dead, -0.0, rows.weight))
+
+
+def log1p_exp(dtype: str, x: Node) -> ClosedForm:
+    """For `x <= 0`, neither function needs its whole range."""
+    weight = exp_of_gap(x)
+    return ClosedForm(log1p_up_to_one(weight, dtype), lambda g: [g * (weight / (1.0 + weight))])
+
+
+def norm(dtype: str, x: Node) -> ClosedForm:
+    """Only a row whose squares could leave the range is scaled, and by a product."""
+    peak, tiny = row_max(abs(x)), SMALLEST_NORMAL[dtype]
+    ordinary = (peak > tiny**0.25) & (peak < tiny**-0.25)
+    scale = where(ordinary, 1.0, 1.0 / where(peak < tiny, tiny, where(peak > 1 / tiny, 1 / tiny, peak)))
+    rows = x * scale
+    length = sqrt(row_sum(rows * rows))
+    value = length / scale
+    fixed = length.equals(0.0) | isinf(value)
+    return ClosedForm(value, lambda g: [where(fixed, 0.0, rows * (1.0 / length) * g)])

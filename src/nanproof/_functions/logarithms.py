@@ -7,6 +7,7 @@ from nanproof._calls.rows import elementwise
 from nanproof._core.backend import Backend
 from nanproof._core.op import op
 from nanproof._core.typing import Array, ArrayT, Input, MixedInput
+from nanproof._formulas import closed_forms
 from nanproof._formulas.guards import is_zero, log, product, stop_at_infinity, stop_where
 
 
@@ -131,8 +132,13 @@ def softplus(x: Input[ArrayT]) -> ArrayT:
 
 def softplus_excess(backend: Backend, x: Array) -> Array:
     """`softplus(x) - where(x > 0, x, 0)`. Both parts take one side at 0, so their slopes add up."""
-    xp = backend.xp
-    return xp.log1p(xp.exp(xp.where(x > 0, -x, x)))
+    return backend.apply(_log1p_exp, backend.xp.where(x > 0, -x, x))
+
+
+@op("elementwise", closed_form=closed_forms.log1p_exp)
+def _log1p_exp(backend: Backend, x: Array) -> Array:
+    """For `x <= 0`."""
+    return backend.xp.log1p(backend.xp.exp(x))
 
 
 @op("elementwise")
@@ -190,7 +196,7 @@ def _logaddexp(backend: Backend, x: Array, y: Array) -> Array:
     high, low = xp.where(x > y, x, y), xp.where(x > y, y, x)
     infinite = xp.isinf(high)
     gap = xp.where(infinite & ~xp.isnan(low), -math.inf, low - xp.where(infinite, 0.0, high))
-    return stop_where(backend, infinite, high + xp.log1p(xp.exp(gap)))
+    return stop_where(backend, infinite, high + backend.apply(_log1p_exp, gap))
 
 
 @public

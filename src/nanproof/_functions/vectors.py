@@ -9,6 +9,7 @@ from nanproof._core.backend import Backend
 from nanproof._core.dtypes import LARGEST, SMALLEST_NORMAL
 from nanproof._core.op import op
 from nanproof._core.typing import Array, ArrayT, Axis, Input, MixedInput
+from nanproof._formulas import closed_forms
 from nanproof._formulas.guards import is_zero, stop_at_infinity, with_value, zero_unless_nan
 from nanproof._formulas.lengths import MAGNIFICATION, Scaled, largest_magnitude
 
@@ -66,7 +67,7 @@ def norm(x: Input[ArrayT], axis: Axis = -1, *, keepdims: bool = False) -> ArrayT
     return over_rows(_norm, {"x": x}, axis, keepdims=check_flag("keepdims", keepdims))
 
 
-@op("reduction")
+@op("reduction", closed_form=closed_forms.norm)
 def _norm(backend: Backend, x: Array) -> Array:
     xp, scaled = backend.xp, Scaled(backend, x)
     value = scaled.peak * backend.stop_gradient(scaled.length)

@@ -20,6 +20,11 @@ class JaxBackend(Backend):
     name = "jax"
     xp = jnp
 
+    @staticmethod
+    def plain_select(backend: Backend, task: Task, arrays: Sequence[ArrayLike]) -> routes.Outcome:
+        """XLA fuses a selection into the function beside it, which a kernel would prevent."""
+        return backend.evaluate(task, arrays), "native", 0
+
     def plain_float(self, value: ArrayLike) -> str | None:
         dtype = self.dtype_of(value)
         return dtype if dtype in FLOATS and value.ndim else None
@@ -97,7 +102,7 @@ _dtype_name = cache(str)
 def _run(task: Task, objection: str, *arrays: Array | None) -> Array:
     """`objection` is why no kernel may run, where that is known before tracing."""
     route = (lambda *_: objection) if objection else kernels.run
-    return routes.choose("forward", (route,), JaxBackend.evaluate, JAX, task, arrays)
+    return routes.choose("forward", (routes.native, route), JaxBackend.evaluate, JAX, task, arrays)
 
 
 _jitted = jax.jit(_run, static_argnums=(0, 1))

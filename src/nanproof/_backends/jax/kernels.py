@@ -16,29 +16,33 @@ import numpy as np
 from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir
 
+from nanproof._backends.jax import ffi
 from nanproof._core.backend import Backend
 from nanproof._core.op import Task
-from nanproof._core.routes import Outcome, choose, give_up
+from nanproof._core.routes import Direction, Outcome, choose
 from nanproof._core.typing import Array
 from nanproof._kernels import cpu
 from nanproof._kernels.plan import backward_plan, forward_plan
 from nanproof._kernels.request import Layout, dense
-from nanproof._kernels.threads import allowed_threads
 
-# XLA quotes this name if a serialised executable calls a kernel that the process does not have.
-_TARGET = "nanproof_kernel_{:x}__to_load_in_another_process_compile_with_NANPROOF_KERNELS_off"
 # A traced array smaller than this is better left for XLA to fuse with its neighbours.
 _FEWEST_ENTRIES = 2**14
 
 
 class _Use(NamedTuple):
-    """One use of the primitive, on the arrays that are present and then any linear operands."""
+    """One use of the primitive.
+
+    Its operands are the arrays that are present. A value that is to be differentiated also gives
+    its *notes*: the kernel's workspace, and whether a kernel did fill it. A derivative takes those,
+    and then its linear operands.
+    """
 
     backend: Backend
     task: Task
     layouts: tuple[Layout | None, ...]
     kind: Literal["value", "tangent", "gradient"] = "value"
     wanted: tuple[int, ...] = ()  # which of `layouts` the derivative is by
+    workspace: int = 0  # in bytes; 0 if there are no notes
 
     def __str__(self) -> str:
         return f"{self.task.op.name}.{self.kind}"
@@ -52,29 +56,47 @@ class _Use(NamedTuple):
         shape = np.broadcast_shapes(*(layout.shape for layout in self.layouts if layout))
         return dense(self.task.index_dtype or self.task.dtype, self.task.result_shape(shape))
 
-    def outputs(self) -> list[Any]:
-        return [self.layouts[i] for i in self.wanted] if self.kind == "gradient" else [self.result]
+    @property
+    def notes(self) -> list[Layout]:
+        return [dense("uint8", (self.workspace,)), dense("bool", ())] if self.workspace else []
 
-    def formula(self, *operands: Array) -> list[Array]:
+    def outputs(self) -> list[Any]:
+        if self.kind == "gradient":
+            return [self.layouts[i] for i in self.wanted]
+        return [self.result, *self.notes] if self.kind == "value" else [self.result]
+
+    def split(self, operands: Sequence[Array]) -> tuple[Sequence[Array], ...]:
+        """The arrays, the notes and the linear operands."""
         count = len(self.present)
-        given, linear = dict(zip(self.present, operands[:count], strict=True)), operands[count:]
+        return (
+            operands[:count],
+            operands[count:][: len(self.notes)],
+            operands[count + len(self.notes) :],
+        )
+
+    def formula(self, operands: Sequence[Array]) -> list[Array]:
+        arrays, _, linear = self.split(operands)
+        given = dict(zip(self.present, arrays, strict=True))
 
         def value(*moving: Array) -> Array:
-            arrays = {**given, **dict(zip(self.wanted, moving, strict=True))}
-            return self.backend.evaluate(self.task, list(map(arrays.get, range(len(self.layouts)))))
+            own = {**given, **dict(zip(self.wanted, moving, strict=True))}
+            return self.backend.evaluate(self.task, list(map(own.get, range(len(self.layouts)))))
 
         primals = tuple(given[i] for i in self.wanted)
+        if self.kind == "value":
+            return [value(), *(jnp.zeros(note.shape, note.dtype) for note in self.notes)]
         if self.kind == "tangent":
             return [jax.jvp(value, primals, tuple(linear))[1]]
-        return [value()] if self.kind == "value" else list(jax.vjp(value, *primals)[1](*linear))
+        return list(jax.vjp(value, *primals)[1](*linear))
 
     def run(self, operands: Sequence[Array], objection: str = "") -> list[Array]:
         """By a kernel, unless there is an `objection`."""
         route = (lambda *_: objection) if objection else _call_kernel
-        direction: Any = "backward" if self.kind == "gradient" else "forward"
-        return choose(
-            direction, (route,), lambda *_: self.formula(*operands), self, self.task, operands
-        )  # type: ignore[no-any-return]
+        direction: Direction = "backward" if self.kind == "gradient" else "forward"
+        results: list[Array] = choose(
+            direction, (route,), lambda *_: self.formula(operands), self, self.task, operands
+        )
+        return results
 
 
 _primitive = Primitive("nanproof")
@@ -115,9 +137,18 @@ def _jvp(primals: Sequence[Array], tangents: Sequence[Any], *, use: _Use) -> tup
     moving = [i for i, tangent in enumerate(tangents) if type(tangent) is not ad.Zero]
     directions = [tangents[i] for i in moving]
     if use.kind == "value":
-        linear = use._replace(kind="tangent", wanted=tuple(use.present[i] for i in moving))
-        value = _primitive.bind(*primals, use=use)
-        return value, _primitive.bind(*primals, *directions, use=linear)
+        plan = forward_plan(use.task, use.layouts, cpu.stretch, keep=True)
+        noting = use._replace(
+            workspace=0 if isinstance(plan, str) or not plan.kept else plan.workspace
+        )
+        value, *notes = _primitive.bind(*primals, use=noting)
+        linear = noting._replace(kind="tangent", wanted=tuple(use.present[i] for i in moving))
+        (tangent,) = _primitive.bind(*primals, *notes, *directions, use=linear)
+        notes = notes[: len(use.notes)]
+        return [value, *notes], [
+            tangent,
+            *(ad.Zero(jax.typeof(n).to_tangent_aval()) for n in notes),
+        ]
 
     def formula(*moved: Array) -> list[Array]:
         operands = dict(enumerate(primals)) | dict(zip(moving, moved, strict=True))
@@ -127,7 +158,7 @@ def _jvp(primals: Sequence[Array], tangents: Sequence[Any], *, use: _Use) -> tup
 
 
 def _transpose(cotangents: Sequence[Any], *operands: Any, use: _Use) -> list[Any]:
-    count = len(use.present)
+    count = len(use.present) + len(use.notes)
     other = use._replace(kind="gradient" if use.kind == "tangent" else "tangent")
     found = _primitive.bind(*operands[:count], *map(ad.instantiate_zeros, cotangents), use=other)
     linear = zip(operands[count:], found, strict=True)
@@ -157,31 +188,29 @@ def _lower_for_cpu(ctx: Any, *operands: Any, use: _Use) -> Any:
 
 
 def _call_kernel(use: _Use, task: Task, operands: Sequence[Array]) -> Outcome:
-    if use.kind == "value":
-        plan = forward_plan(task, use.layouts, cpu.stretch)
+    arrays, notes, incoming = use.split(operands)
+    plan = forward_plan(task, use.layouts, cpu.stretch, keep=bool(use.workspace))
+    if use.kind == "gradient" and not isinstance(plan, str):
+        forward = plan if notes else None
+        plan = backward_plan(
+            task, use.layouts, cpu.stretch, incoming=use.result, wanted=use.wanted, forward=forward
+        )
+        if forward is not None and not isinstance(again := ffi.caller(forward), str):
+            # The value may have come from another program, which ran the formula.
+            incoming = [
+                *incoming,
+                jax.lax.cond(notes[1], lambda: notes[0], lambda: again(*arrays)[1]),
+            ]
+    call = plan if isinstance(plan, str) else ffi.caller(plan)
+    if isinstance(plan, str) or isinstance(call, str):
+        return str(call)
+    outputs = call(*arrays, *incoming)
+    if use.kind == "gradient":
+        found = zip(outputs, use.outputs(), strict=False)
+        results = [use.backend.sum_to(array, out.shape, out.dtype) for array, out in found]
     else:
-        plan = backward_plan(task, use.layouts, cpu.stretch, incoming=use.result, wanted=use.wanted)
-    executable = cpu.prepare(plan)
-    if isinstance(executable, str):
-        return executable
-    try:
-        from nanproof._kernels.cpu import xla
-
-        digest = xla.enter(executable, allowed_threads(None))
-        _register(digest, xla.handler())
-    except Exception as error:  # this XLA may speak another version of the interface
-        return give_up("XLA cannot call the kernels", error)
-    types = [jax.ShapeDtypeStruct(out.shape, out.dtype) for out in executable.plan.outputs]
-    outputs = jax.ffi.ffi_call(_TARGET.format(digest), types)(*operands, digest=np.int64(digest))
-    found = zip(outputs, use.outputs(), strict=False)
-    results = [use.backend.sum_to(array, out.shape, out.dtype) for array, out in found]
-    return results, "kernel", len(executable.plan.requests)
-
-
-@functools.cache
-def _register(digest: int, handler: Any) -> None:
-    capsule = jax.ffi.pycapsule(handler.ctypes)
-    jax.ffi.register_ffi_target(_TARGET.format(digest), capsule, platform="cpu")
+        results = [*outputs, jnp.array(True)] if use.workspace else outputs[:1]
+    return results, "kernel", len(plan.requests)
 
 
 _primitive.def_impl(lambda *operands, use: use.run(operands, "jit is disabled"))

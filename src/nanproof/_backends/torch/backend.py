@@ -9,16 +9,11 @@ from nanproof._backends.torch.operations import TorchOperations
 from nanproof._core.backend import Backend
 from nanproof._core.dtypes import HALVES, LARGEST
 from nanproof._core.op import Task
-from nanproof._core.routes import FastRoute, Outcome, choose, give_up, switched_off
+from nanproof._core.routes import FastRoute, Outcome, choose, give_up, native, switched_off
 from nanproof._core.typing import Array, ArrayLike
 
 # `torch.where` is slower than a kernel, but starts sooner.
 _LARGEST_SELECTION = 2**12
-
-
-def _native(backend: Backend, task: Task, arrays: Sequence[ArrayLike]) -> Outcome:
-    route = task.op.native and task.op.native(backend)
-    return route(backend, task, arrays) if route else ""
 
 
 def _select(backend: Backend, task: Task, arrays: Sequence[ArrayLike]) -> Outcome:
@@ -54,7 +49,7 @@ def _formula(backend: Backend, task: Task, arrays: Sequence[ArrayLike]) -> Array
 
 
 class TorchBackend(TorchOperations):
-    routes = (_without_internals,) if internals.MISSING else (_native, kernels.run, portable.run)
+    routes = (_without_internals,) if internals.MISSING else (native, kernels.run, portable.run)
     fused_attention = staticmethod(attention.run)
     plain_select = staticmethod(_select)
 

@@ -72,7 +72,9 @@ def _sum_of_children(typing_context: Any, tree: Any, first: Any) -> Any:
         children = ir.VectorType(context.get_value_type(tree.dtype), FAN_OUT)
         sums = builder.load(builder.bitcast(place, children.as_pointer()), align=1)
         while (half := sums.type.count // 2) > 0:
-            lanes = (ir.Constant(ir.VectorType(I32, half), list(range(i, i + half))) for i in (0, half))
+            lanes = (
+                ir.Constant(ir.VectorType(I32, half), list(range(i, i + half))) for i in (0, half)
+            )
             sums = builder.fadd(*(builder.shuffle_vector(sums, sums, part) for part in lanes))
         return builder.extract_element(sums, I32(0))
 
@@ -100,7 +102,9 @@ def set_weights(
         for n in range(count):
             node = classes[n] >> shift
             if node != previous:
-                tree[starts[level + 1] + node] = _sum_of_children(tree, starts[level] + node * FAN_OUT)
+                tree[starts[level + 1] + node] = _sum_of_children(
+                    tree, starts[level] + node * FAN_OUT
+                )
             previous = node
 
 
