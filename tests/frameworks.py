@@ -1,5 +1,7 @@
 """The few operations that tests need of every framework."""
 
+import contextlib
+
 import numpy as np
 import pytest
 
@@ -28,6 +30,10 @@ class NumPy:
 
     def dtype(self, array):
         return array.dtype.name
+
+    def wide_floats(self):
+        """A context in which there is float64."""
+        return contextlib.nullcontext()
 
 
 class Torch(NumPy):
@@ -61,7 +67,10 @@ class Jax(NumPy):
         return self.module.grad(lambda arrays: function(*arrays).sum())(arrays)
 
     def compile(self, function):
-        return self.module.jit(function)
+        return self.module.jit(lambda *arrays: function(*arrays))
+
+    def wide_floats(self):
+        return self.module.enable_x64(True)
 
 
 class TensorFlow(NumPy):
@@ -74,7 +83,9 @@ class TensorFlow(NumPy):
         with self.module.GradientTape() as tape:
             tape.watch(arrays)
             result = function(*arrays)
-        return tape.gradient(result, arrays)
+        return [
+            self.module.convert_to_tensor(gradient) for gradient in tape.gradient(result, arrays)
+        ]
 
     def compile(self, function):
         return self.module.function(function, jit_compile=True, autograph=False)

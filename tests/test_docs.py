@@ -1,16 +1,20 @@
 """The docs' examples run, their links lead somewhere, and the reference is whole."""
 
+import doctest
 import inspect
 import re
 from importlib.util import find_spec
 from pathlib import Path
 
+import numpy as np
 import pytest
 
 import nanproof as nf
+from nanproof_conformance._records import RECORDS
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+FUNCTIONS = [name for name in nf.__all__ if name.islower()]
 
 
 def text(page):
@@ -41,9 +45,18 @@ def test_the_links_lead_somewhere(page):
             assert anchor in [re.sub(r"[^\w -]", "", h).lower().replace(" ", "-") for h in headings]
 
 
-@pytest.mark.parametrize("name", [name for name in nf.__all__ if name != "Explanation"])
+@pytest.mark.parametrize("name", FUNCTIONS)
 def test_the_reference_gives_the_signature(name):
     signature = inspect.signature(getattr(nf, name))
     bare = [p.replace(annotation=p.empty) for p in signature.parameters.values()]
     shown = str(inspect.Signature(bare)).replace("'", '"')
     assert f"`{name}{shown}`" in text(ROOT / "docs" / "api.md")
+
+
+@pytest.mark.parametrize("name", FUNCTIONS)
+def test_the_docstring_has_an_example_that_holds(name):
+    text = inspect.getdoc(getattr(nf, name))
+    example = doctest.DocTestParser().get_doctest(text, {"nf": nf, "np": np}, name, None, None)
+    results = doctest.DocTestRunner().run(example)
+    assert (results.failed, results.attempted > 0) == (0, True)
+    assert name not in RECORDS or "Returns\n-------" in text

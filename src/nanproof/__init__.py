@@ -1,7 +1,7 @@
 """Right values and right gradients at the edges, on NumPy, PyTorch, TensorFlow and JAX."""
 
 from nanproof._calls.checks import checks
-from nanproof._calls.dispatch import array_namespace
+from nanproof._calls.dispatch import array_namespace, shape
 from nanproof._core.routes import Route, record_routes
 from nanproof._diagnosis import Explanation, check_finite, explain
 from nanproof._functions.attention import attention
@@ -70,6 +70,7 @@ __all__ = [
     "replace_nan",
     "sample",
     "sample_probs",
+    "shape",
     "sigmoid_cross_entropy",
     "softmax",
     "softplus",

@@ -69,7 +69,7 @@ def test_the_value_and_the_gradient_are_one_kernel_each(name):
     assert program.count("custom_call @nanproof_kernel") == 2
 
 
-def test_a_row_that_other_backends_split_is_one_kernel():
+def test_a_row_that_is_split_is_one_call():
     x = jax.device_put(normal(2**20), jax.devices("cpu")[0])
     assert "@nanproof_kernel" in jax.jit(nf.log_softmax).lower(x).as_text()
     wide = np.asarray(x, "float64")
@@ -99,3 +99,54 @@ def test_split_arrays_never_meet_a_kernel(python):
     """
     printed = python(code, XLA_FLAGS="--xla_force_host_platform_device_count=2")
     assert printed.splitlines() == ["True [1.]"] * 3
+
+
+def test_a_gradient_does_not_trust_notes_that_no_kernel_made(taken, monkeypatch):
+    x, weights = (jnp.asarray(normal(*SHAPE, seed=seed)) for seed in (0, 1))
+    with monkeypatch.context() as patch:
+        patch.setattr("nanproof._backends.jax.ffi.caller", lambda plan: "not in this program")
+        pull_back = jax.vjp(nf.normalize, x)[1]
+    expected = jax.vjp(lambda x: x / jnp.linalg.norm(x, axis=-1, keepdims=True), x)[1](weights)
+    assert_allclose(pull_back(weights), expected, 1e-4, 1e-7)
+    assert [route.name for route in taken] == ["formula", "kernel"]
+
+
+def test_a_serialised_executable_runs_or_says_what_to_do(python, tmp_path):
+    head = f"""
+        import pathlib, pickle, jax, nanproof as nf
+        from jax.experimental import serialize_executable as executables
+        x, file = jax.numpy.ones((128, 256)), pathlib.Path({str(tmp_path / "saved")!r})
+        compile_it = jax.jit(nf.log_softmax).lower
+    """
+    python(
+        head + "    file.write_bytes(pickle.dumps(executables.serialize(compile_it(x).compile())))"
+    )
+    printed = python(f"""{head}
+        for prepare in (lambda x: None, nf.softmax, compile_it):
+            prepare(x)
+            try:
+                print(executables.deserialize_and_load(*pickle.loads(file.read_bytes()))(x)[0, 0])
+            except jax.errors.JaxRuntimeError as error:
+                print("compile_with_NANPROOF_KERNELS_off" in str(error))
+    """)
+    assert printed.split()[:2] == ["True", "True"]
+    assert_allclose(float(printed.split()[2]), -np.log(256), 1e-6)
+
+
+@pytest.mark.parametrize("shape", [(2, 4, 8), (2, 16, 512)], ids=["formula", "kernel"])
+def test_rank_promotion_may_be_forbidden(shape):
+    x, mask = jnp.asarray(normal(*shape)), jnp.arange(shape[-1]) > 0
+    labels, weights = jnp.ones(shape[:-1], int), jnp.ones(shape[-1])
+
+    def step(x):
+        loss = nf.cross_entropy(x, labels, where=mask, class_weight=weights, label_smoothing=0.1)
+        loss += nf.attention(x, x, x, causal=True).sum() + nf.filter_logits(x, top_k=2).max()
+        loss += nf.apply_where(mask, jnp.sin, x).sum() + nf.entropy_from_logits(x, (0, 2)).sum()
+        return loss, nf.sample(x, seed=0, where=mask, top_p=0.9, num_samples=2)
+
+    expected = jax.jit(jax.value_and_grad(step, has_aux=True))(x)
+    with jax.numpy_rank_promotion("raise"):
+        found = jax.jit(jax.value_and_grad(step, has_aux=True))(x)
+        with pytest.raises(ValueError, match="`target` has the value -1"):
+            nf.cross_entropy(x, -jnp.ones_like(x), where=mask, class_weight=weights)
+    jax.tree.map(assert_allclose, found, expected)

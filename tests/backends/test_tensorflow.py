@@ -1,4 +1,4 @@
-"""Unknown shapes, v1 graphs, nested tapes, and the namespace."""
+"""Unknown shapes, v1 graphs and nested tapes."""
 
 import numpy as np
 import pytest
@@ -99,9 +99,9 @@ def test_checks_always_asserts_in_a_v1_graph():
             session.run(loss, {labels: [2]})
 
 
-def test_eager_calls_run_a_kernel_each_way(launches):
+def test_eager_calls_run_a_kernel_each_way(taken):
     gradient(nf.log_softmax, tf.Variable(normal(3, 4)))
-    assert len(launches) == 2
+    assert [(r.direction, r.name) for r in taken] == [("forward", "kernel"), ("backward", "kernel")]
 
 
 ROW_FUNCTIONS = "softmax log_softmax logsumexp entropy entropy_from_logits xlogx norm std"
@@ -129,33 +129,3 @@ def test_a_ragged_tensor_is_refused():
 
 def test_a_python_number_keeps_float64_precision():
     assert nf.multiply_no_nan(tf.constant(1.0, tf.float64), 0.1).numpy() == 0.1
-
-
-UNARY = """abs negative sign square sqrt ceil floor round exp expm1 log log1p sin cos tan asin acos
-atan sinh cosh tanh asinh atanh isnan isinf isfinite sum prod mean max min any all argmax argmin
-argsort sort flip matrix_transpose zeros_like ones_like"""
-BINARY = """add subtract multiply divide pow atan2 floor_divide remainder maximum minimum equal
-not_equal less less_equal greater greater_equal"""
-NAMESPACE_CALLS = {
-    **{name: lambda xp, x, name=name: getattr(xp, name)(x) for name in UNARY.split()},
-    **{name: lambda xp, x, name=name: getattr(xp, name)(0.3, x) for name in BINARY.split()},
-    "astype": lambda xp, x: xp.astype(9 * x, xp.int32),
-    "asarray": lambda xp, x: xp.asarray(0.1, dtype=x.dtype),
-    "full": lambda xp, x: xp.full((2,), 0.1, dtype=xp.float64),
-    "where": lambda xp, x: xp.where(x > 0.5, x, 0.1),
-    "clip": lambda xp, x: xp.clip(x, 0.3, 0.6),
-    "max along": lambda xp, x: xp.max(x, axis=0, keepdims=True),
-    "argmax along": lambda xp, x: xp.argmax(x, axis=1, keepdims=True),
-    "cumulative_sum": lambda xp, x: xp.cumulative_sum(x, axis=1),
-    "take_along_axis": lambda xp, x: xp.take_along_axis(x, xp.argsort(x, axis=0), axis=0),
-    "moveaxis": lambda xp, x: xp.moveaxis(xp.stack([x, -x]), 0, -1),
-    "concat": lambda xp, x: xp.concat([x, xp.broadcast_to(x[:1], (2, 3))], axis=1),
-    "matmul": lambda xp, x: xp.matmul(x, x[0]),
-}
-
-
-@pytest.mark.parametrize("name", NAMESPACE_CALLS)
-def test_the_namespace_agrees_with_numpys(name):
-    x = np.random.default_rng(0).random((2, 3))
-    found = [NAMESPACE_CALLS[name](nf.array_namespace(a), a) for a in (tf.constant(x), x)]
-    assert_allclose(found[0].numpy(), found[1], 1e-12, strict=True)

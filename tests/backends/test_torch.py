@@ -1,5 +1,7 @@
 """The fast routes run where they should, and step aside wherever torch must see the operations."""
 
+import contextlib
+
 import numpy as np
 import pytest
 
@@ -90,19 +92,16 @@ def test_a_transform_gives_what_it_does_on_torchs_own_operations(name, transform
 
 @pytest.mark.parametrize("wrap", [lambda f: f, compiled], ids=["eager", "compiled"])
 @pytest.mark.parametrize("name", ["log_softmax", "logsumexp", "cross_entropy"])
-def test_one_kernel_runs_forward_and_one_backward(launches, name, wrap):
-    result = wrap(PAIRS[name][0])(leaf())
-    forward = len(launches)
-    result.sum().backward()
-    assert forward > 0
-    assert len(launches) == 2 * forward
+def test_a_kernel_runs_forward_and_backward(taken, name, wrap):
+    wrap(PAIRS[name][0])(leaf()).sum().backward()
+    assert [(r.direction, r.name) for r in taken] == [("forward", "kernel"), ("backward", "kernel")]
 
 
-def test_a_subclass_and_a_meta_tensor_get_the_formula(launches):
+def test_a_subclass_and_a_meta_tensor_get_no_kernel(taken):
     assert type(nf.softmax(leaf().as_subclass(Subclass))) is Subclass
     loss = nf.cross_entropy(leaf().to("meta"), LABELS.to("meta"), reduction="none")
     assert (loss.device.type, loss.shape) == ("meta", (3,))
-    assert not launches
+    assert [route.name for route in taken] == ["formula", "portable"]
 
 
 def test_a_result_can_be_changed_in_place_but_a_saved_input_cannot():
@@ -166,3 +165,55 @@ def test_numpy_options_mix_with_tensors_under_compile():
     mask = np.array([True, False, True, True])
     result = compiled(lambda x: nf.softmax(x, where=mask))(leaf())
     assert_close(result, leaf().masked_fill(~torch.tensor(mask), -torch.inf).softmax(-1))
+
+
+@pytest.mark.usefixtures("route")
+def test_a_teacher_from_inference_mode():
+    with torch.inference_mode():
+        teacher, mask = leaf().detach().flip(0), torch.ones(4, dtype=torch.bool)
+    x = leaf()
+    loss = nf.kl_divergence_from_logits(teacher, x, where=mask).sum()
+    expected = x.softmax(-1) - teacher.softmax(-1)
+    with torch.inference_mode():
+        teacher.zero_()  # no version counter would notice
+    assert_close(torch.autograd.grad(loss, x)[0], expected)
+
+
+class Watching(torch.overrides.TorchFunctionMode):
+    def __torch_function__(self, function, types, args=(), kwargs=None):
+        return function(*args, **kwargs or {})
+
+
+def flop_counter():
+    return pytest.importorskip("torch.utils.flop_counter").FlopCounterMode(display=False)
+
+
+@pytest.mark.parametrize("covered", ["forward", "backward"])
+@pytest.mark.parametrize("mode", [flop_counter, Watching])
+@pytest.mark.parametrize("name", PAIRS)
+def test_checkpointing_under_a_mode_that_covers_one_pass(name, mode, covered):
+    from torch.utils.checkpoint import checkpoint
+
+    x, (ours, theirs) = leaf(), PAIRS[name]
+    with mode() if covered == "forward" else contextlib.nullcontext():
+        loss = checkpoint(lambda x: ours(x.sin()).sin().sum(), x, use_reentrant=False)
+    with mode() if covered == "backward" else contextlib.nullcontext():
+        loss.backward()
+    assert_close(x.grad, torch.autograd.grad(theirs(x.sin()).sin().sum(), x)[0])
+
+
+def test_a_default_device_keeps_the_kernels_and_an_unknown_mode_does_not(taken):
+    x = leaf()
+    with torch.device("meta"):
+        nf.cross_entropy(x, LABELS).backward()
+    with Watching():
+        nf.cross_entropy(x, LABELS)
+    assert [route.name for route in taken] == ["kernel", "kernel", "formula"]
+    assert_close(x.grad, torch.autograd.grad(PAIRS["cross_entropy"][1](x), x)[0])
+
+
+def test_a_hook_may_give_saved_tensors_back_with_other_strides():
+    x = leaf(3, 200)
+    with torch.autograd.graph.saved_tensors_hooks(lambda t: t.t().contiguous(), lambda t: t.t()):
+        loss = nf.sigmoid_cross_entropy(x, torch.full_like(x, 0.25))
+    assert_close(torch.autograd.grad(loss, x)[0], (x.sigmoid() - 0.25) / x.numel())

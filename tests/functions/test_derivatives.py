@@ -150,3 +150,19 @@ def test_temperature_0_tells_apart_logits_that_differ_by_a_subnormal_number(ad):
     x = ad.array([2.5e-38, 3e-38])
     for function in (nf.softmax, ad.compile(nf.softmax)):
         assert ad.numpy(function(x, temperature=0.0)).tolist() == [0, 1]
+
+
+@pytest.mark.usefixtures("route")
+def test_log1mexp_keeps_its_sign_where_it_underflows(fw):
+    values = fw.numpy(nf.log1mexp(fw.array([-np.inf, -1000.0])))
+    assert values.tolist() == [0, 0]
+    assert np.signbit(values).all()
+
+
+@pytest.mark.parametrize("half", ["float16", "bfloat16"])
+def test_the_gradient_of_a_half_beside_a_double(ad, half):
+    with ad.wide_floats():
+        p, q = ad.array([[0.25, 0.75]] * 2**13, half), ad.array([[0.5, 0.5]] * 2**13, "float64")
+        (gradient,) = ad.gradients(lambda p: nf.kl_divergence(p, q), p)
+    assert ad.dtype(gradient) == half
+    assert_allclose(ad.numpy(gradient)[0], np.log([0.5, 1.5]) + 1, 2**-8)

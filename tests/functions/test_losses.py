@@ -234,3 +234,28 @@ def test_checks_always_asserts_in_the_graph(ad):
         assert_allclose(ad.numpy(run(x, ad.array([0, 1]))), np.log(2), 1e-6)
         with pytest.raises(Exception, match="`target` has a bad value"):
             run(x, ad.array([0, 2]))
+
+
+@pytest.mark.usefixtures("route")
+@pytest.mark.parametrize("size", [1e38, 1e-37])
+@pytest.mark.parametrize("scaled", ["sample_weight", "class_weight", "both"])
+@pytest.mark.parametrize("kind", ["indices", "smoothed", "probabilities", "binary"])
+def test_a_mean_does_not_depend_on_the_size_of_the_weights(fw, kind, scaled, size):
+    x, by_row = 3 * normal(6, 5), np.array([1, 2, 0, 3, 1, 0.5], "f4")
+    logs, labels = x - np.log(np.exp(x.astype(float)).sum(-1, keepdims=True)), np.arange(6) % 5
+    probs = np.eye(5)[labels] if kind != "probabilities" else np.full((6, 5), 0.2)
+    options = {"sample_weight": by_row * (1 if scaled == "class_weight" else np.float32(size))}
+    if kind == "binary":
+        expected = np.average((np.logaddexp(0, x) - x * probs).mean(-1), weights=by_row)
+        weights = options["sample_weight"][:, None]
+        loss = nf.sigmoid_cross_entropy(fw.array(x), probs, sample_weight=weights)
+    else:
+        smoothing = 0.25 * (kind == "smoothed")
+        terms = -(((1 - smoothing) * probs + smoothing / 5) * logs) @ CLASS_WEIGHT
+        expected = terms @ by_row / (probs @ CLASS_WEIGHT @ by_row)
+        options["class_weight"] = CLASS_WEIGHT * (
+            1 if scaled == "sample_weight" else np.float32(size)
+        )
+        target = probs if kind == "probabilities" else labels
+        loss = nf.cross_entropy(fw.array(x), target, label_smoothing=smoothing, **options)
+    assert_allclose(fw.numpy(loss), expected, 2e-6)

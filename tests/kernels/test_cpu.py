@@ -9,7 +9,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 import nanproof as nf
 from frameworks import FRAMEWORKS, normal
-from nanproof import _kernels
+from nanproof._core import routes
 
 # About the lane count, the block of plain sums, the tile, the stage and the split of long rows.
 LENGTHS = [1, 2, 15, 16, 17, 255, 272, 4097, 2**14 + 1, 2**19 + 2**16 + 3]
@@ -47,7 +47,7 @@ NAMES = list(calls(np.random.default_rng(0), (1, 1)))
 
 @pytest.mark.parametrize("axis", [-1, 0])
 @pytest.mark.parametrize("name", NAMES)
-def test_values_and_gradients_are_the_formulas(launches, name, axis):
+def test_values_and_gradients_are_the_formulas(taken, name, axis):
     fw, rng = FRAMEWORKS["torch"](), np.random.default_rng(0)
     for length in LENGTHS[: None if name in ("log_softmax", "cross_entropy") else -1]:
         shape = (2, 19, length) if length < 2**19 else (1, 5, length)
@@ -59,10 +59,10 @@ def test_values_and_gradients_are_the_formulas(launches, name, axis):
             weights = fw.array(normal(*value.shape))
             return value, fw.gradients(lambda x: function(x, axis) * weights, x)[0]
 
-        launches.clear()
+        taken.clear()
         value, gradient = results()
-        assert len(launches) >= 3
-        with _kernels.suspended():
+        assert [route.name for route in taken] == ["kernel"] * 3
+        with routes.suspended():
             formula_value, formula_gradient = results()
         assert_allclose(value, formula_value, 2e-5, 1e-30)
         # The gradient of a NaN row is unspecified.
@@ -72,11 +72,7 @@ def test_values_and_gradients_are_the_formulas(launches, name, axis):
 
 @pytest.mark.parametrize(
     ("fw", "length"),
-    [
-        *((name, length) for name in FRAMEWORKS for length in (5, 16, 300, 20004)),
-        # XLA runs the longest rows unsplit, and so sums them in another order.
-        *((name, LENGTHS[-1]) for name in FRAMEWORKS if name != "jax"),
-    ],
+    [(name, length) for name in FRAMEWORKS for length in (5, 16, 300, 20004, LENGTHS[-1])],
     indirect=["fw"],
 )
 @pytest.mark.parametrize("function", [nf.log_softmax, nf.entropy_from_logits])
@@ -117,14 +113,23 @@ def test_draws_and_filters_are_the_formulas(length, replacement):
         options = {"seed": 1, "num_samples": 3, "replacement": replacement, "on_invalid": -1}
         options |= {"temperature": rng.choice([0, 0.5, 3], (3, 20, 1)), **filters}
         draws, kept = nf.sample(x, **options), nf.filter_logits(x, **filters)
-        with _kernels.suspended():
+        with routes.suspended():
             assert_array_equal(draws, nf.sample(x, **options))
             assert_array_equal(kept, nf.filter_logits(x, **filters))
 
 
 @pytest.mark.parametrize("axis", [0, 1])
 @pytest.mark.parametrize(
-    ("function", "results"), [(nf.log_softmax, 1), (nf.logsumexp, 0), (nf.entropy_from_logits, 0)]
+    ("function", "results"),
+    [
+        (nf.log_softmax, 1),
+        (nf.logsumexp, 0),
+        (nf.entropy_from_logits, 0),
+        (nf.weight_entropy, 0),
+        (lambda x, axis: nf.cosine_similarity(x, x, axis), 0),
+        (lambda x, axis: nf.cross_entropy(x, np.arange(1024), axis, label_smoothing=0.1), 0),
+        (lambda x, axis: nf.sigmoid_cross_entropy(x, 0.5), 0),
+    ],
 )
 def test_nothing_but_the_result_is_the_size_of_the_input(function, results, axis):
     x = normal(1024, 1024)
@@ -141,3 +146,22 @@ def test_many_threads_can_call_at_once(fw):
     expected = [fw.numpy(nf.log_softmax(x)) for x in arrays] * 5
     with ThreadPoolExecutor(8) as pool:
         assert_array_equal(list(map(fw.numpy, pool.map(nf.log_softmax, arrays * 5))), expected)
+
+
+@pytest.mark.parametrize("name", ["softplus", "log1mexp", "logaddexp", "angle"])
+def test_the_vector_functions_match_numpy_in_float64(name):
+    rng = np.random.default_rng(0)
+    x, y = (rng.normal(size=(2, 4000, 2)) * 10 ** rng.uniform(-3, 1.3, (2, 4000, 1))).astype("f4")
+    a, b = x.astype(float), y.astype(float)
+    got, expected = {
+        "softplus": lambda: (nf.softplus(x), np.logaddexp(0, a)),
+        "log1mexp": lambda: (nf.log1mexp(-abs(x)), np.log1p(-np.exp(-abs(a)))),
+        "logaddexp": lambda: (nf.logaddexp(abs(x), y), np.logaddexp(abs(a), b)),
+        "angle": lambda: (nf.angle(x, y), abs(np.angle((a @ [1, 1j]) / (b @ [1, 1j])))),
+    }[name]()
+    assert_allclose(got, expected, 1e-6, 4e-7 * (name == "angle"))
+
+
+def test_an_elementwise_result_keeps_its_inputs_order_in_memory():
+    x = normal(3, 4, 5).transpose(2, 0, 1)
+    assert nf.softplus(x).strides == np.exp(x).strides

@@ -38,11 +38,65 @@ def test_a_broken_numba_warns_once(python, tmp_path):
     assert printed.splitlines() == ["1.0 0.0 0", "1 True"]
 
 
+@pytest.mark.skipif(os.name != "posix", reason="needs POSIX threads")
 @pytest.mark.parametrize("variable", ["OMP_NUM_THREADS", "NUMBA_NUM_THREADS"])
 def test_a_thread_limit_is_honoured(python, variable):
-    code = f"import threading, numpy as np, nanproof as nf; {CALL}; print(threading.active_count())"
-    assert python(code, **{variable: "1"}) == "1"
-    assert python(code, **{variable: "2"}) == str(min(2, os.cpu_count()))
+    """The driver is given a `pthread_create` that counts, and fails, which it has to survive."""
+    code = f"""
+        import ctypes, numpy as np, nanproof as nf
+        from nanproof._kernels.cpu import driver
+        started = []
+        start = ctypes.CFUNCTYPE(ctypes.c_int)(lambda: started.append(1) or 1)
+        driver._thread_functions = lambda: (ctypes.cast(start, ctypes.c_void_p).value, 0)
+        print({CALL}, 1 + len(started))
+    """
+    assert python(code, **{variable: "1"}) == "1.0 1"
+    assert python(code, **{variable: "2"}) == f"1.0 {min(2, os.cpu_count())}"
+
+
+@pytest.mark.skipif(os.name != "posix", reason="needs interval timers")
+def test_an_interrupt_frees_no_memory_under_a_thread(python):
+    code = """
+        import contextlib, random, signal, numpy as np, nanproof as nf
+        x = np.ones((1024, 8192), np.float32)
+        calls = [lambda: nf.log_softmax(x), lambda: nf.sample(x, seed=0)]
+        [call() for call in calls]
+        signal.signal(signal.SIGALRM, signal.default_int_handler)
+        random.seed(0)
+        for call in calls * 100:
+            with contextlib.suppress(KeyboardInterrupt):
+                signal.setitimer(signal.ITIMER_REAL, random.uniform(1e-4, 5e-3))
+                while True:
+                    call()
+        print(nf.softmax(x)[0, 0] * 8192)
+    """
+    assert python(code) == "1.0"
+
+
+@pytest.mark.parametrize(
+    ("framework", "removal", "zeros"),
+    [
+        ("torch", "del torch._C._is_torch_function_mode_enabled", "torch.zeros(2)"),
+        (
+            "tensorflow",
+            "from tensorflow.python.eager import forwardprop_util as u; del u.pack_tangents",
+            "tensorflow.zeros(2)",
+        ),
+        ("numba", "del numba.core.codegen.get_host_cpu_features", "np.zeros(2)"),
+    ],
+    ids=["torch", "tensorflow", "numba"],
+)
+def test_a_private_name_that_is_gone_warns_once(python, framework, removal, zeros):
+    pytest.importorskip(framework)
+    printed = python(f"""
+        import warnings, {framework}, numpy as np, nanproof as nf
+        {removal}
+        with warnings.catch_warnings(record=True) as caught:
+            warnings.simplefilter("always")
+            print(float(nf.softmax({zeros})[0]), float(nf.xlogx({zeros})[0]))
+        print(sum("nanproof" in str(warning.message) for warning in caught))
+    """)
+    assert printed.splitlines() == ["0.5 0.0", "1"]
 
 
 @pytest.mark.skipif(not hasattr(os, "fork"), reason="needs fork")
@@ -79,6 +133,21 @@ def test_a_second_process_loads_the_kernel_from_the_cache(python, tmp_path):
     assert "data loaded" in second
     assert "data saved" not in second
     assert second.endswith("1.0")
+
+
+@pytest.mark.parametrize("damage", ["emptied", "a flipped bit"])
+def test_a_damaged_cache_is_compiled_again(python, tmp_path, damage):
+    code = f"import numpy as np, nanproof as nf; print({CALL})"
+    settings = {"NUMBA_CACHE_DIR": str(tmp_path), "NUMBA_DEBUG_CACHE": "1"}
+    python(code, **settings)
+    for file in tmp_path.rglob("*.nb[ic]" if damage == "emptied" else "*.nbc"):
+        content = bytearray(file.read_bytes())
+        content[len(content) // 4] ^= 1
+        file.write_bytes(b"" if damage == "emptied" else content)
+    mended = python(code, **settings)
+    assert "data loaded" not in mended
+    assert mended.endswith("1.0")
+    assert "data saved" not in python(code, **settings)
 
 
 def test_a_cpu_without_vector_extensions(python):

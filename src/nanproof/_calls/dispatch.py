@@ -6,12 +6,13 @@ makes `torch.compile` recompile.
 
 import sys
 from collections.abc import Callable, Mapping
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import numpy as np
 
 from nanproof._backends.numpy.backend import NUMPY
 from nanproof._core.backend import Backend
+from nanproof._core.host import host_array
 from nanproof._core.typing import ArrayLike, Namespace
 
 _Function = TypeVar("_Function", bound=Callable[..., object])
@@ -50,6 +51,16 @@ def backend_of(value: object) -> Backend | None:
 
 def unwrap_keras(name: str, value: ArrayLike) -> ArrayLike:
     """The framework's own array inside a Keras variable."""
+    legacy = sys.modules.get("tf_keras")
+    if (
+        legacy is not None
+        and type(value).__name__.endswith("KerasTensor")
+        and type(value).__module__.startswith("tf_keras")
+    ):
+        raise TypeError(
+            f"`{name}` is a symbolic tensor of tf_keras (Keras 2), which holds no values. Put "
+            "tf_keras.layers.Lambda around this call."
+        )
     keras = sys.modules.get("keras")
     if keras is None or not hasattr(keras, "KerasTensor"):
         return value
@@ -108,3 +119,27 @@ def array_namespace(*arrays: ArrayLike) -> Namespace:
         raise TypeError("array_namespace got no argument; pass at least one array.")
     backend, _ = common_backend({f"arrays[{i}]": array for i, array in enumerate(arrays)})
     return backend.xp
+
+
+@public
+def shape(x: ArrayLike) -> tuple[Any, ...]:
+    """Return the sizes of `x`, in a form that `reshape` and the like take on every framework.
+
+    Returns
+    -------
+    tuple
+        An int for each axis, or a scalar tensor for a size that a TensorFlow graph does not know
+        yet.
+
+    Raises
+    ------
+    ValueError
+        If a TensorFlow graph does not know even the rank.
+
+    Examples
+    --------
+    >>> nf.shape([[1, 2, 3]])
+    (1, 3)
+    """
+    backend, native = common_backend({"x": x})
+    return tuple(backend.sizes(backend.dense("x", native["x"]) if native else host_array("x", x)))

@@ -31,12 +31,13 @@ class Level(IntEnum):
 
 
 class Node:
-    __slots__ = ("args", "data", "kind", "level", "op")
+    __slots__ = ("args", "data", "kind", "level", "op", "shortcut")
 
     def __init__(
         self, op: str, kind: Kind, level: Level, args: tuple[Node, ...] = (), data: Any = None
     ) -> None:
         self.op, self.kind, self.level, self.args, self.data = op, kind, level, args, data
+        self.shortcut: tuple[Node, Node | None] | None = None
 
     @property
     def varies(self) -> bool:
@@ -139,6 +140,23 @@ def _function(op: str) -> Callable[[Node], Node]:
 exp, expm1, log, log1p, sqrt = map(_function, ("exp", "expm1", "log", "log1p", "sqrt"))
 # Cheaper, for a difference from the row's largest logit, which is at most 0 and already rounded.
 exp_of_gap = _function("exp_of_gap")
+
+
+def with_shortcut(node: Node, cheaper: Node, provided: Node | None = None) -> Node:
+    """`node`, noting a form of fewer passes that is as good in rows where `provided` holds.
+
+    A selection is free in a fused loop, but in a TensorFlow graph it is a pass over memory. Kernels
+    never see a shortcut, so it may use the operations below, which they do not have.
+    """
+    node.shortcut = cheaper, provided
+    return node
+
+
+floor, sign = _function("floor"), _function("sign")
+
+
+def at_least(x: Node, lowest: float) -> Node:
+    return apply("at_least", "float", x, lift(lowest))
 
 
 def isnan(x: Node) -> Node:

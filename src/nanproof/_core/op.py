@@ -19,8 +19,8 @@ class Op:
     formula : `formula(backend, *arrays, *options)`, in plain array operations. It always works, to
         any order of derivative, and every other route is held to it.
     closed_form : the value and gradient on graph nodes, in place of the derived ones
+    in_graphs : whether the closed form also takes fewer passes as TensorFlow operations
     lean_form : the value and gradient in a few in-place steps, for devices that have no kernel
-    graph_form : a differentiable formula of fewer passes, for TensorFlow's graphs
     composite : whether all its work on whole rows is done by other ops, which it applies
     planner : what plans the launches of an op whose kernels are not derived
     native : given a backend, its route to the framework's own fused operation, if it has one
@@ -32,14 +32,14 @@ class Op:
         kind: Kind,
         *,
         closed_form: Callable[..., Any] | None = None,
+        in_graphs: bool = False,
         lean_form: Any = None,
-        graph_form: Callable[..., Any] | None = None,
         composite: bool = False,
         planner: Callable[..., Any] | None = None,
         native: Callable[[Any], Callable[..., Any] | None] | None = None,
     ) -> None:
         self.formula, self.kind = formula, kind
-        self.closed_form, self.lean_form, self.graph_form = closed_form, lean_form, graph_form
+        self.closed_form, self.in_graphs, self.lean_form = closed_form, in_graphs, lean_form
         self.composite, self.planner, self.native = composite, planner, native
         self.has_kernel = kind != "other"
         # For people to read, and for a compiled program to find the op again.

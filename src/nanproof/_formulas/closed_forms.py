@@ -14,16 +14,21 @@ from nanproof._core.dtypes import SMALLEST_NORMAL
 from nanproof._core.graph import (
     ClosedForm,
     Node,
+    at_least,
     exp_of_gap,
+    floor,
     is_at,
     isinf,
     isnan,
+    log,
     log1p,
     pick,
     row_max,
     row_sum,
+    sign,
     sqrt,
     where,
+    with_shortcut,
 )
 from nanproof._core.series import exp_remainder, log1p_up_to_one
 
@@ -32,6 +37,17 @@ Option: TypeAlias = Node | None
 
 def _masked(mask: Option, x: Node, fill: float) -> Node:
     return x if mask is None else where(mask, x, fill)
+
+
+def _rest(weight: Node, top: Node, empty: Node) -> Node:
+    """The sum of weights whose largest is 1, less one such 1, with no digits lost to it."""
+    tops = row_sum(where(top, 1.0, 0.0))
+    rest = row_sum(where(top, 0.0, weight)) + where(empty, 0.0, tops - 1.0)
+    # Taking 1 from a total of 2 or more loses little, and a smaller total holds only one 1.
+    total = row_sum(weight)
+    confident = total < 2.0
+    fractions = with_shortcut(row_sum(weight - floor(weight)), total, ~confident)
+    return with_shortcut(rest, where(confident, fractions, total - 1.0))
 
 
 class _Rows:
@@ -57,11 +73,11 @@ class _Rows:
             # A comparison, since the difference from the peak may be flushed to 0.
             gap = where(x < where(cold, origin, -math.inf), -math.inf, gap)
         self.shifted = where(self.top, 0.0, gap)
+        if temperature is None:
+            self.shifted = with_shortcut(self.shifted, gap, self.peak < math.inf)
         self.dead = self.shifted.equals(-math.inf)
         self.weight = exp_of_gap(self.shifted)
-        tops = row_sum(where(self.top, 1.0, 0.0))
-        rest = row_sum(where(self.top, 0.0, self.weight)) + where(self.empty, 0.0, tops - 1.0)
-        self.rest = self.nan_unless_valid(rest)
+        self.rest = self.nan_unless_valid(_rest(self.weight, self.top, self.empty))
         self.log_total = log1p(self.rest)
         self.top_prob = 1.0 / (1.0 + self.rest)
         self.prob = self.weight * self.top_prob
@@ -161,11 +177,12 @@ def kl_divergence_from_logits(
 def nll_of_class(dtype: str, logits: Node, mask: Option, index: Node, counts: Node) -> ClosedForm:
     """With one target class, the gradient needs no sum over the row."""
     rows = _Rows(dtype, logits, mask, None)
-    nll = where(counts, rows.log_total - pick(rows.shifted, index), math.inf)
+    shifted = pick(rows.shifted, index)
+    nll = where(counts, rows.log_total - shifted, math.inf)
 
     def gradients(g: Node) -> tuple[Option, ...]:
-        at_top = -rows.rest * rows.top_prob
-        at_target = where(pick(rows.top, index), at_top, pick(rows.prob, index) - 1.0)
+        at_top, below_top = -rows.rest * rows.top_prob, exp_of_gap(shifted) * rows.top_prob - 1.0
+        at_target = where(shifted.equals(0.0), at_top, below_top)
         of_shifted = where(is_at(index), at_target * g, rows.weight * (rows.top_prob * g))
         return rows.gradients(of_shifted, isinf(nll))
 
@@ -188,9 +205,54 @@ def norm(dtype: str, x: Node) -> ClosedForm:
     """Only a row whose squares could leave the range is scaled, and by a product."""
     peak, tiny = row_max(abs(x)), SMALLEST_NORMAL[dtype]
     ordinary = (peak > tiny**0.25) & (peak < tiny**-0.25)
-    scale = where(ordinary, 1.0, 1.0 / where(peak < tiny, tiny, where(peak > 1 / tiny, 1 / tiny, peak)))
+    scale = where(
+        ordinary, 1.0, 1.0 / where(peak < tiny, tiny, where(peak > 1 / tiny, 1 / tiny, peak))
+    )
     rows = x * scale
     length = sqrt(row_sum(rows * rows))
     value = length / scale
     fixed = length.equals(0.0) | isinf(value)
     return ClosedForm(value, lambda g: [where(fixed, 0.0, rows * (1.0 / length) * g)])
+
+
+def xlogx(dtype: str, x: Node) -> ClosedForm:
+    zero = x.equals(0.0)
+    logarithm = log(where(zero, 1.0, x))
+    value = x * logarithm
+    return ClosedForm(
+        value, lambda g: [where(zero | (value >= math.inf), 0.0, g * (logarithm + 1.0))]
+    )
+
+
+def normalized_entropy(dtype: str, w: Node) -> ClosedForm:
+    """With weights `r = |w| / max|w|`, and `m` the mean of `log r` under them, it is `log sum(r) - m`.
+
+    Its slope in `|w|` is `(m - log r) / sum|w|`.
+    """
+    size, tiny = abs(w), SMALLEST_NORMAL[dtype]
+    peak = row_max(size)
+    empty = peak.equals(0.0)
+    origin = where(empty, 1.0, peak)
+    top, ordinary = size.equals(origin), peak <= 256.0
+    # XLA may divide by way of the reciprocal, and flush that to 0.
+    headroom = where(peak > 2.0**64, 0.25, 1.0)
+    weight = where(top, 1.0, size * headroom / (origin * headroom))
+    weight = with_shortcut(weight, size / origin, ordinary)
+    # A weight that underflows still has a logarithm, which its gradient needs.
+    faint = weight < tiny
+    logs = log(where(faint, where(size > 0.0, size, 1.0), weight)) - where(faint, log(origin), 0.0)
+    logs = with_shortcut(where(isinf(peak), 0.0, logs), log(at_least(weight, tiny)), ordinary)
+    rest = _rest(weight, top, empty)
+    mean = row_sum(weight * logs) / (1.0 + rest)
+
+    def gradients(g: Node) -> list[Node]:
+        slope = (mean - logs) * (g * headroom / (1.0 + rest)) / (origin * headroom)
+        signed = where(isinf(peak) | size.equals(0.0), 0.0, where(w < 0.0, -slope, slope))
+        factor = g / (1.0 + rest) / origin
+        return [
+            with_shortcut(
+                signed, (mean - logs) * sign(w) * factor, ordinary & (abs(factor) < math.inf)
+            )
+        ]
+
+    return ClosedForm(log1p(rest) - mean, gradients)

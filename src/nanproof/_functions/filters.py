@@ -17,7 +17,7 @@ from nanproof._core.op import Task, op
 from nanproof._core.typing import Array, ArrayT, Input
 from nanproof._formulas.categorical import Categorical
 from nanproof._formulas.guards import stop_at_infinity
-from nanproof._kernels.sampling import plan_last_kept
+from nanproof._kernels.cpu.sampling import plan_last_kept
 
 
 @public

@@ -108,7 +108,12 @@ def entropy_from_logits(
     )
 
 
-@op("reduction", closed_form=closed_forms.entropy_from_logits, lean_form=lean_forms.Entropy)
+@op(
+    "reduction",
+    closed_form=closed_forms.entropy_from_logits,
+    in_graphs=True,
+    lean_form=lean_forms.Entropy,
+)
 def _entropy_from_logits(
     backend: Backend, logits: Array, mask: Array | None, temperature: Array | None
 ) -> Array:

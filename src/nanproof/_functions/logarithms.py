@@ -30,7 +30,7 @@ def xlogx(x: Input[ArrayT]) -> ArrayT:
     return elementwise(_xlogx, x=x)
 
 
-@op("elementwise")
+@op("elementwise", closed_form=closed_forms.xlogx, in_graphs=True)
 def _xlogx(backend: Backend, x: Array) -> Array:
     xp = backend.xp
     infinite = xp.equal(x, math.inf)

@@ -112,7 +112,12 @@ def _cross_entropy(
     )
 
 
-@op("reduction", closed_form=closed_forms.nll_of_class, lean_form=lean_forms.NllOfClass)
+@op(
+    "reduction",
+    closed_form=closed_forms.nll_of_class,
+    in_graphs=True,
+    lean_form=lean_forms.NllOfClass,
+)
 def _nll_of_class(
     backend: Backend, logits: Array, mask: Array | None, index: Array, counts: Array
 ) -> Array:

@@ -15,7 +15,7 @@ from nanproof._formulas.categorical import Categorical
 from nanproof._formulas.stream import descend, gumbel, race
 from nanproof._functions.filters import checked_filters, survivors
 from nanproof._functions.seeds import seed_key
-from nanproof._kernels.sampling import plan_draws
+from nanproof._kernels.cpu.sampling import plan_draws
 
 _CAUSES = {
     HAS_NAN: "it holds a NaN",

@@ -50,7 +50,7 @@ def softmax(
     return over_rows(_softmax, {"x": x}, axis, where=where, temperature=temperature)
 
 
-@op("row", closed_form=closed_forms.softmax, lean_form=lean_forms.Softmax)
+@op("row", closed_form=closed_forms.softmax, in_graphs=True, lean_form=lean_forms.Softmax)
 def _softmax(backend: Backend, x: Array, mask: Array | None, temperature: Array | None) -> Array:
     return Categorical(backend, x, mask, temperature).probs()
 
@@ -92,7 +92,7 @@ def log_softmax(
     return over_rows(_log_softmax, {"x": x}, axis, where=where, temperature=temperature)
 
 
-@op("row", closed_form=closed_forms.log_softmax, lean_form=lean_forms.LogSoftmax)
+@op("row", closed_form=closed_forms.log_softmax, in_graphs=True, lean_form=lean_forms.LogSoftmax)
 def _log_softmax(
     backend: Backend, x: Array, mask: Array | None, temperature: Array | None
 ) -> Array:
@@ -136,7 +136,7 @@ def logsumexp(
     return over_rows(_logsumexp, {"x": x}, axis, keepdims=keepdims, where=where)
 
 
-@op("reduction", closed_form=closed_forms.logsumexp, lean_form=lean_forms.LogSumExp)
+@op("reduction", closed_form=closed_forms.logsumexp, in_graphs=True, lean_form=lean_forms.LogSumExp)
 def _logsumexp(backend: Backend, x: Array, mask: Array | None) -> Array:
     rows = Categorical(backend, x, mask)
     return rows.peak + rows.totals.log_total

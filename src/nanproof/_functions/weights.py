@@ -8,6 +8,7 @@ from nanproof._calls.rows import over_rows
 from nanproof._core.backend import Backend
 from nanproof._core.op import op
 from nanproof._core.typing import Array, ArrayT, Axis, Input
+from nanproof._formulas import closed_forms
 from nanproof._formulas.categorical import Totals
 from nanproof._formulas.guards import (
     division_headroom,
@@ -57,7 +58,7 @@ def _magnitude(backend: Backend, w: Array) -> Array:
     return backend.xp.where(w < 0, -w, w)
 
 
-@op("reduction")
+@op("reduction", closed_form=closed_forms.normalized_entropy, in_graphs=True)
 def _normalized_entropy(backend: Backend, w: Array) -> Array:
     xp = backend.xp
     size = _magnitude(backend, w)

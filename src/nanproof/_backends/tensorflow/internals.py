@@ -25,6 +25,8 @@ is_on_a_tape = _private("eager.record:should_record_backprop")
 record_operation = _private("eager.record:record_operation_backprop_only")
 # A tensor's own memory, where `numpy()` would copy it.
 view = _private("framework.ops:EagerTensor._numpy")
+is_saving = _private("saved_model.save_context:in_save_context")
+_xla_context = _private("ops.control_flow_ops:get_enclosing_xla_context")
 _pack_tangents = _private("eager.forwardprop_util:pack_tangents")
 
 MISSING = ", ".join(_missing)
@@ -33,3 +35,7 @@ MISSING = ", ".join(_missing)
 def has_tangents(tensors: Sequence[Array]) -> bool:
     """Whether forward mode may be following these. It can ignore a custom gradient."""
     return bool(MISSING or (could_record() and _pack_tangents(tensors)[1]))
+
+
+def is_under_xla() -> bool:
+    return _xla_context() is not None

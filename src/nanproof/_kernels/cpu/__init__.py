@@ -1,4 +1,4 @@
-"""CPU kernels, compiled by Numba on first use. Only the modules in here import Numba."""
+"""CPU kernels, compiled by Numba on first use. `prepare` is what imports it."""
 
 from typing import Any
 

@@ -1,4 +1,4 @@
-"""The kernel of the samplers and filters. `_kernels/sampling.py` gives the outline."""
+"""The kernel of the samplers and filters. `sampling.py` gives the outline."""
 
 import functools
 import math
@@ -9,8 +9,7 @@ import numpy as np
 
 from nanproof._core.draws import EXHAUSTED, FAN_OUT, HAS_NAN, NO_CLASS, WORD_PAIRS
 from nanproof._core.dtypes import ITEM_SIZES, SMALLEST_NORMAL
-from nanproof._kernels import sampling
-from nanproof._kernels.cpu import LANES, draws, job, ranking
+from nanproof._kernels.cpu import LANES, draws, job, ranking, sampling
 from nanproof._kernels.cpu.compiler import c_function
 from nanproof._kernels.cpu.launch import write_job
 from nanproof._kernels.cpu.pointers import (
@@ -24,8 +23,8 @@ from nanproof._kernels.cpu.pointers import (
     pointer,
     words,
 )
+from nanproof._kernels.cpu.sampling import ENTRIES, OPTION_BYTES, Sampling
 from nanproof._kernels.request import Layout
-from nanproof._kernels.sampling import ENTRIES, OPTION_BYTES, Sampling
 
 # The job is that of the reading kernel, with the result as one more operand. These fields follow,
 # and then the job of the weighing kernel.

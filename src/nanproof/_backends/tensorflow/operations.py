@@ -1,0 +1,121 @@
+"""The operations of TensorFlow: eager, `tf.function`, XLA and v1 graphs, where sizes and ranks may be unknown."""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import tensorflow as tf
+
+from nanproof._backends.tensorflow import internals
+from nanproof._backends.tensorflow import namespace as tensorflow_namespace
+from nanproof._backends.tensorflow.namespace._indexing import take_from_rows
+from nanproof._core.backend import Backend
+from nanproof._core.dtypes import FLOATS
+from nanproof._core.host import refuse
+from nanproof._core.op import Task
+from nanproof._core.typing import Array, ArrayLike, Shape
+
+
+class TensorFlowOperations(Backend):
+    name = "tensorflow"
+    xp = tensorflow_namespace
+
+    def dense(self, name: str, array: Array) -> Array:
+        if isinstance(array, tf.Tensor):
+            return array
+        if isinstance(array, tf.RaggedTensor):
+            refuse(name, "a ragged tensor", "pad it, and pass a mask as `where`")
+        if isinstance(array, tf.SparseTensor):
+            refuse(name, "a sparse tensor")
+        return tf.convert_to_tensor(array)
+
+    def plain_float(self, value: ArrayLike) -> str | None:
+        plain = isinstance(value, tf.Tensor) and value.dtype.name in FLOATS and value.shape.rank
+        return self.dtype_of(value) if plain else None
+
+    def from_numpy(self, array: Any, like: Array) -> Array:
+        return tf.constant(array)
+
+    def operand(self, task: Task, array: ArrayLike, first: Array) -> Array | None:
+        tensor = super().operand(task, array, first)
+        if tensor is None or tf.executing_eagerly() or not tensor.dtype.is_floating:
+            return tensor
+        if tf.get_static_value(tensor) is None:
+            return tensor
+        # Grappler would regroup the arithmetic on a constant, and divide by way of its reciprocal.
+        return tf.raw_ops.PlaceholderWithDefault(input=tensor, shape=tensor.shape)
+
+    def dtype_of(self, array: Array) -> str:
+        return str(array.dtype.name)
+
+    def default_float(self) -> str:
+        return "float32"
+
+    def shape(self, array: Array) -> Shape | None:
+        shape = array.shape
+        return None if shape.rank is None else tuple(shape.as_list())
+
+    def sizes(self, array: Array) -> Sequence[Any]:
+        shape = self.shape(array)
+        if shape is None:
+            raise ValueError(
+                "This call needs the rank of its input, which is unknown here; give the tensor "
+                "a rank, as in tf.TensorSpec([None, None])."
+            )
+        return [tf.shape(array)[i] if n is None else n for i, n in enumerate(shape)]
+
+    def length(self, array: Array) -> Any:
+        shape = self.shape(array)
+        return tf.shape(array)[-1] if shape is None or shape[-1] is None else shape[-1]
+
+    def reshape_like(self, array: Array, like: Array) -> Array:
+        return tf.reshape(array, tf.shape(like))
+
+    def same_shape(self, a: Array, b: Array) -> bool:
+        return bool(a.shape.is_fully_defined() and a.shape == b.shape)
+
+    def is_index(self, index: Array, like: Array) -> Array:
+        return (index >= 0) & (index < tf.cast(self.length(like), index.dtype))
+
+    def arange(self, count: Any, like: Array) -> Array:
+        return tf.range(tf.cast(count, tf.int64))
+
+    def stop_gradient(self, array: Array) -> Array:
+        return tf.stop_gradient(array)
+
+    def divide(self, array: Array, divisor: Array) -> Array:
+        if not internals.has_tangents([array]):
+            return array / divisor
+        # Forward mode multiplies the slope by the divisor with a tangent of 0, so that slope has to
+        # be 0 too. `divide_no_nan` keeps XLA from turning `0 / y / y` into `0 / (y * y)`.
+        value = tf.stop_gradient(array)
+        change = tf.where(tf.math.is_finite(value), array - value, 0)
+        return value / divisor + tf.math.divide_no_nan(change, divisor)
+
+    def max(self, array: Array) -> Array:
+        return tf.where(self.length(array) > 0, tf.reduce_max(array, -1, keepdims=True), 0)
+
+    def argmax(self, array: Array) -> Array:
+        if self.may_be_empty(array):
+            padding = tf.fill(tf.concat([tf.shape(array)[:-1], [1]], 0), -math.inf)
+            array = tf.concat([array, tf.cast(padding, array.dtype)], -1)
+        return self.xp.argmax(array, axis=-1, keepdims=True)
+
+    def pick(self, array: Array, index: Array) -> Array:
+        if self.may_be_empty(array):
+            return super().pick(array, index)
+        return self.take(array, index)
+
+    def take(self, array: Array, indices: Array) -> Array:
+        return take_from_rows(array, indices)
+
+    def truth(self, flag: Array) -> bool | None:
+        return None if tf.is_symbolic_tensor(flag) else bool(flag)
+
+    def assert_in_graph(self, result: Array, flag: Array, message: str) -> Array:
+        # A v1 graph runs only what a result depends on.
+        with tf.control_dependencies([tf.debugging.Assert(flag, [message])]):
+            return tf.identity(result)
+
+    def fresh_key(self, like: Array) -> Array:
+        return tf.cast(tf.random.uniform((2,), 0, 2**32, tf.int64), tf.uint32)
