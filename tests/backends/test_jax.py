@@ -65,8 +65,8 @@ def test_a_transform_gives_what_it_does_on_jaxs_own_operations(name, transform):
 @pytest.mark.parametrize("name", PAIRS)
 def test_the_value_and_the_gradient_are_one_kernel_each(name):
     step = jax.jit(jax.value_and_grad(lambda x: PAIRS[name][0](x).sum()))
-    program = step.lower(jax.device_put(normal(*SHAPE), jax.devices("cpu")[0])).as_text()
-    assert program.count("custom_call @nanproof_kernel") == 2
+    program = step.lower(jax.device_put(normal(*SHAPE), jax.devices("cpu")[0])).compile().as_text()
+    assert program.count('custom_call_target="nanproof_kernel') == 2
 
 
 def test_a_row_that_is_split_is_one_call():

@@ -76,7 +76,7 @@ def test_a_lean_graph_that_lost_its_gradient_says_what_to_do(tmp_path):
     model.f = tf.function(lambda x: nf.log_softmax(x), autograph=False).get_concrete_function(SPEC)
     loaded = reloaded(model, tmp_path, custom_gradients=False)
     assert_allclose(loaded.f(X), tf.nn.log_softmax(X), 1e-12)
-    with pytest.raises(LookupError, match="Save the tf.function itself"):
+    with pytest.raises(LookupError, match=r"Save the tf\.function itself"):
         derivatives(loaded.f)
 
 

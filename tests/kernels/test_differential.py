@@ -166,7 +166,7 @@ def test_the_portable_route_gives_what_the_formula_does(name, seed, monkeypatch)
     for block in ("_LEAN_BLOCK", "_FORMULA_BLOCK"):
         monkeypatch.setattr(portable, block, (1 / 3, 1, 2**20))
     with (
-        mock.patch.object(routes, "setting", lambda: "portable"),
+        mock.patch.object(routes, "setting", return_value="portable"),
         mock.patch.object(backend.TORCH, "routes", (portable.run,)),
         nf.record_routes() as taken,
     ):

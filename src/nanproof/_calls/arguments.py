@@ -68,9 +68,13 @@ class Arguments:
         check_real(name, self.backend.dtype_of(array))
         return array
 
+    def is_on_host(self, name: str) -> bool:
+        """Whether an argument is numbers, a list or a NumPy array, whose values can be looked at."""
+        return name not in self._native and not self.backend.is_tracing_host_data()
+
     def form(self, name: str) -> tuple[Shape | None, str]:
         """An argument's shape and dtype, without putting host data on the device."""
-        if name in self._native or self.backend.is_tracing_host_data():
+        if not self.is_on_host(name):
             array = self.array(name)
             return self.backend.shape(array), self.backend.dtype_of(array)
         host = host_array(name, self._given[name])

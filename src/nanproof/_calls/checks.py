@@ -107,10 +107,10 @@ def _describe(backend: Backend, fault: Fault) -> str:
     if fault.values is None:
         return f"`{fault.name}` has a bad row{place}: {fault.cause}."
     value = fault.values[index]
-    if isinstance(value, np.integer) or backend.dtype_of(value) not in FLOATS:
-        shown = str(int(value))
+    if isinstance(value, np.generic):
+        shown = str(int(value)) if value.dtype.kind in "biu" else f"{float(value):.9g}"
+    elif backend.dtype_of(value) in FLOATS:
+        shown = f"{float(backend.stop_gradient(value)):.9g}"
     else:
-        shown = (
-            f"{float(value if isinstance(value, np.generic) else backend.stop_gradient(value)):.9g}"
-        )
+        shown = str(int(value))
     return f"`{fault.name}` has the value {shown}{place}: {fault.cause}."

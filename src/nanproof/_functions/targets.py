@@ -2,13 +2,13 @@
 
 from typing import Literal, TypeAlias
 
-import numpy as np
-
+from nanproof._backends.numpy.backend import NUMPY
 from nanproof._calls.arguments import (
     Arguments,
     check_axis,
     check_broadcasts_to,
     check_choice,
+    check_real,
     check_static,
     plain_operands,
     same_shape,
@@ -16,6 +16,7 @@ from nanproof._calls.arguments import (
 from nanproof._calls.checks import Fault, checked
 from nanproof._core.backend import Backend
 from nanproof._core.dtypes import FLOATS, working
+from nanproof._core.host import host_array
 from nanproof._core.op import Op, Task, op
 from nanproof._core.typing import Array, ArrayLike, Shape
 from nanproof._formulas.weighting import ClassTargets, is_bad_weight, masked_target
@@ -134,7 +135,9 @@ class ClassRows:
         if ignore_index is not None:
             ignore_index = check_static("ignore_index", ignore_index, -(2**31), 2**31 - 1)
         self._target, self._ignore_index, self._reduction = target, ignore_index, reduction
-        self._probs = self._mask = self._class_weight = self._sample_weight = None
+        self._probs: Array = None
+        self._on_host: Array = None
+        self._mask = self._class_weight = self._sample_weight = None
         # The commonest call needs few checks, and on small arrays they are most of its cost.
         plain = (
             type(axis) is int
@@ -158,7 +161,14 @@ class ClassRows:
         self._axis = axis = check_axis(axis, shape)
         self._labels = None
         if holds_indices(name, shape, own, dtype, axis):
-            self._labels = self._without_class_axis(backend, given.array("target"))
+            if given.is_on_host("target"):  # so that the device needs no float64
+                self._on_host = host_array("target", target)
+                check_real("target", dtype)
+                indices = as_indices(NUMPY, self._on_host, self._ignore_index)
+                labels = backend.from_host("target", indices, None, self._scores)
+            else:
+                labels = given.array("target")
+            self._labels = self._without_class_axis(backend, labels)
         else:
             given = Arguments({name: scores, "target": target}, **options)
             self._scores, self._probs = given.floats(name), given.floats("target")
@@ -225,8 +235,10 @@ class ClassRows:
         if self._ignore_index is not None:
             cause += f", or ignore_index ({self._ignore_index})"
         shown = self._labels
-        if isinstance(self._target, np.ndarray) and backend.dtype_of(shown) not in FLOATS:
-            shown = self._target.reshape(backend.shape(shown))  # JAX may have narrowed them
+        if self._on_host is not None:  # show them as they were given
+            shown = self._on_host
+            if shown.ndim == len(backend.shape(self._scores) or ()):
+                shown = shown.squeeze(self._axis)
         index = as_indices(backend, self._labels, self._ignore_index)
         has_class = backend.is_index(index, backend.to_last(self._scores, self._axis))
         return [*found, Fault("target", cause, invalid & ~has_class, shown)]

@@ -39,7 +39,7 @@ class JaxBackend(Backend):
     def run(self, task: Task, arrays: Sequence[ArrayLike]) -> Array:
         # What `_run` has traced once it does not trace again, and so would not record.
         run = jax.jit(partial(_run), static_argnums=(0, 1)) if routes.is_recording() else _jitted
-        return run(task, routes.switched_off() or kernels.left_to_xla(arrays[0]), *arrays)
+        return run(task, routes.switched_off() or kernels.left_to_xla(task, arrays[0]), *arrays)
 
     def evaluate(self, task: Task, arrays: Sequence[ArrayLike]) -> Array:
         # The formulas broadcast on purpose, whatever the user's own code is held to.

@@ -103,12 +103,12 @@ _primitive = Primitive("nanproof")
 _primitive.multiple_results = True
 
 
-def left_to_xla(first: Array) -> str:
+def left_to_xla(task: Task, first: Array) -> str:
     """Why a call should not be given a kernel, by what only the caller sees of it."""
     if not isinstance(first, jax.core.Tracer):
         return ""
-    if any(type(size) is not int for size in first.shape):
-        return "a size is symbolic"
+    if task.op.planner is not None or any(type(size) is not int for size in first.shape):
+        return ""  # XLA cannot fuse a sort, and `run` sees symbolic sizes itself
     return "XLA fuses so small an array itself" if math.prod(first.shape) < _FEWEST_ENTRIES else ""
 
 

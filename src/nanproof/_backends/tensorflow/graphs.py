@@ -92,13 +92,14 @@ class _ClosedGraph:
         self._form = op.closed_form(first.dtype.name, *nodes)
         # The gradient uses again what the value computes on its way.
         self._known = {
-            node: tf.raw_ops.PreventGradient(input=a, message=_DROPPED) if i in self._moving else a
-            for i, (node, a) in enumerate(zip(nodes, self._arrays, strict=True))
+            node: tf.stop_gradient(a)
+            for node, a in zip(nodes, self._arrays, strict=True)
             if node is not None
         }
 
     def value(self) -> Array:
         value = _compute(self._form.value, self._known)
+        value = tf.raw_ops.PreventGradient(input=value, message=_DROPPED)
         return _with_gradients(value, [self._arrays[i] for i in self._moving], self._gradients)
 
     def _gradients(self, incoming: Array) -> list[Array]:
@@ -107,7 +108,7 @@ class _ClosedGraph:
         if internals.is_saving():
             return self._formula_gradients(arrays, incoming)
         seed = Node("input", "float", self._form.value.level)
-        known = self._known | {seed: incoming}
+        known = self._known | {seed: tf.stop_gradient(incoming)}
         gradients, inputs = (
             self._form.gradients(seed),
             [*(arrays[i] for i in self._moving), incoming],
@@ -120,7 +121,7 @@ class _ClosedGraph:
                 first = self._formula_gradients(own, seed)[n]
                 return list(tf.gradients(first, sources, outer, stop_gradients=sources))
 
-            return _with_gradients(tf.stop_gradient(_compute(gradients[i], known)), inputs, second)
+            return _with_gradients(_compute(gradients[i], known), inputs, second)
 
         return [attached(n, i) for n, i in enumerate(self._moving)]
 

@@ -88,8 +88,10 @@ class TorchOperations(Backend):
             if torch.compiler.is_compiling():
                 # Arithmetic keeps a symbolic number symbolic, where a factory would fix its value.
                 return _beside(torch.ones((), dtype=wanted, device=like.device) * value, like)
-            if abs(value) <= LARGEST.get(dtype or "", 2**31) or not math.isfinite(value):
-                return _beside(torch.full((), value, dtype=wanted, device=like.device), like)
+            if abs(value) > LARGEST.get(dtype or "", math.inf):  # torch raises for an overflow
+                with np.errstate(over="ignore"):
+                    value = np.array(float(value), dtype).item()
+            return _beside(torch.full((), value, dtype=wanted, device=like.device), like)
         if not torch.compiler.is_dynamo_compiling():
             return super().from_host(name, value, dtype, like)
         wanted = None if dtype in (None, "mask") else getattr(torch, dtype or "")

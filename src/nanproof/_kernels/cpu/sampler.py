@@ -78,9 +78,9 @@ def _top_k(row: Pointer, length: int, top_k: int, lists: _Lists) -> int:
             ranking.last_kept(order, groups, logits, logits, logits, float(groups - top_k), _ONES)
         ]
     count = ranking.candidates(row, length, np.float64(floor), classes, logits, order)
-    if count > top_k:
+    if count > top_k:  # there are no weights yet, so none may count as too light
         last = ranking.last_kept(order, count, logits, logits, logits, float(count - top_k), _ONES)
-        count = ranking.keep_through(last, np.float64(-1), count, classes, logits, weights)
+        count = ranking.keep_through(last, np.float64(-math.inf), count, classes, logits, weights)
     return count
 
 
