@@ -49,7 +49,7 @@ class Timer(NamedTuple):
         *,
         peer_dtype: str | None = None,
     ) -> Iterator[Result]:
-        """Time each (subject, with its gradient) that has a peer. It may compute in `peer_dtype`."""
+        """Time each (subject, with gradient) that has a peer, which may use `peer_dtype`."""
         chosen = [
             (name, gradient)
             for name, gradient in subjects

@@ -1,6 +1,7 @@
 """The few operations that tests need of every framework."""
 
 import contextlib
+import functools
 
 import numpy as np
 import pytest
@@ -67,7 +68,7 @@ class Jax(NumPy):
         return self.module.grad(lambda arrays: function(*arrays).sum())(arrays)
 
     def compile(self, function):
-        return self.module.jit(lambda *arrays: function(*arrays))
+        return self.module.jit(functools.partial(function))  # a new function, so traced anew
 
     def wide_floats(self):
         return self.module.enable_x64(True)

@@ -71,13 +71,22 @@ def test_a_saved_model_keeps_two_derivatives_and_saves_again(name, saved, tmp_pa
     assert "custom gradient" not in caplog.text
 
 
-def test_a_lean_graph_that_lost_its_gradient_says_what_to_do(tmp_path):
+def test_a_lean_graph_that_lost_its_gradient_raises(python, tmp_path):
     model = tf.Module()
     model.f = tf.function(lambda x: nf.log_softmax(x), autograph=False).get_concrete_function(SPEC)
-    loaded = reloaded(model, tmp_path, custom_gradients=False)
-    assert_allclose(loaded.f(X), tf.nn.log_softmax(X), 1e-12)
-    with pytest.raises(LookupError, match=r"Save the tf\.function itself"):
-        derivatives(loaded.f)
+    assert_allclose(reloaded(model, tmp_path, False).f(X), tf.nn.log_softmax(X), 1e-12)
+    printed = python(f"""
+        import tensorflow as tf
+        loaded = tf.saved_model.load({str(tmp_path)!r})
+        x = tf.Variable([[1, 2, 3]], dtype="float64")
+        try:
+            with tf.GradientTape() as tape:
+                value = loaded.f(x + 0)
+            print(tape.gradient(value, x))
+        except LookupError as error:
+            print(error)
+    """)
+    assert printed.startswith("No gradient defined")
 
 
 def test_a_constant_that_is_watched_keeps_its_gradient():

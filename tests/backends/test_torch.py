@@ -217,3 +217,11 @@ def test_a_hook_may_give_saved_tensors_back_with_other_strides():
     with torch.autograd.graph.saved_tensors_hooks(lambda t: t.t().contiguous(), lambda t: t.t()):
         loss = nf.sigmoid_cross_entropy(x, torch.full_like(x, 0.25))
     assert_close(torch.autograd.grad(loss, x)[0], (x.sigmoid() - 0.25) / x.numel())
+
+
+@pytest.mark.parametrize("shape", [(0, 4), (3, 0)], ids=str)
+def test_a_compiled_operator_falls_back_on_the_formula(shape, taken):
+    x = leaf(*shape)
+    compiled(nf.logsumexp)(x).sum().backward()
+    assert x.grad.shape == shape
+    assert [route.name for route in taken] == ["formula", "formula"]

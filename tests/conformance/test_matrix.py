@@ -4,6 +4,7 @@ import pytest
 
 from nanproof_conformance import _cases
 from nanproof_conformance._matrix import FRAMEWORKS
+from nanproof_conformance._records import RECORDS
 
 
 def passes(conformance, backend, mode, options):
@@ -50,7 +51,9 @@ def test_worked_cases_hold_where_each_is_slow_to_compile(conformance, backend, m
 
 
 def test_every_function_holds_on_special_and_random_rows(conformance):
-    report = passes(conformance, "torch", "eager,kernels-off", "--inputs rows,options")
+    report = passes(
+        conformance, "torch", "eager,kernels-off,portable,no-data", "--inputs rows,options"
+    )
     assert {result.status for result in report.results} == {"passed"}
 
 
@@ -115,8 +118,8 @@ def test_split_arrays_match_and_are_never_gathered(conformance, backend, mode):
 
 def test_the_triton_kernels_hold_in_the_interpreter(conformance):
     pytest.importorskip("triton")
-    functions = "softmax,log_softmax,logsumexp,entropy_from_logits,kl_divergence_from_logits"
-    options = f"--function {functions},cross_entropy --inputs cases,rows,options"
+    functions = [name for name, record in RECORDS.items() if record.form not in ("draw", "head")]
+    options = f"--function {','.join(functions)} --inputs rows,options"
     run = conformance(f"--backend torch {options}", device="triton-interpreter")
     assert run.status == 0, run.output
     assert {result.target for result in run.report.results} == {"torch/eager/triton-interpreter"}
@@ -128,4 +131,39 @@ def test_the_interpreter_run_fails_if_no_kernel_is_reached(conformance, plant):
     plant("softmax", "faulty = lambda x, **options: x.softmax(-1)")
     run = conformance("--backend torch --function softmax --inputs rows", "triton-interpreter")
     assert run.status == 1
-    assert "no Triton kernel was reached" in run.messages()
+    assert "the triton route was not taken" in run.messages()
+
+
+@pytest.mark.parametrize(
+    ("body", "message"),
+    [
+        ("real(x.double(), **options).to(x.dtype)", "makes float64"),
+        ("real(x + torch.zeros(()).to(x.device), **options)", "a constant is uploaded"),
+        ("real(x + (x > 0).long() * 0, **options)", "an int64 for each entry"),
+        ("real(x, **options) if x.isnan().any() | True else None", "meta"),
+    ],
+    ids=["float64", "upload", "int64", "wait"],
+)
+def test_the_device_with_no_data_finds_a_planted_fault(conformance, plant, body, message):
+    pytest.importorskip("torch")
+    plant("softmax", f"import torch\nfaulty = lambda x, **options: {body}")
+    run = conformance("--backend torch --mode no-data --function softmax --inputs rows")
+    assert run.status == 1
+    assert message in run.messages()
+
+
+def test_a_write_outside_a_buffer_is_found(python):
+    pytest.importorskip("triton")
+    code = """
+        import warnings, torch, nanproof as nf
+        from nanproof._kernels.cuda import launch
+        from nanproof_conformance._backends.torch_audits import guarded_buffers
+        write = launch.write_source
+        launch.write_source = lambda *given: write(*given).replace("< line_rows", "<= line_rows")
+        with guarded_buffers(), warnings.catch_warnings(record=True) as caught:
+            nf.softmax(torch.zeros(3, 5))
+        print(caught[-1].message)
+    """
+    assert "wrote outside its buffer" in python(
+        code, TRITON_INTERPRET="1", NANPROOF_KERNELS="triton"
+    )

@@ -2,6 +2,7 @@
 
 import inspect
 import zlib
+from pathlib import Path
 from unittest import mock
 
 import numpy as np
@@ -195,3 +196,30 @@ def test_lean_graphs_give_what_the_formula_does(name, seed, taken):
     assert {route.name for route in taken} == {"graph"}
     with routes.suspended():
         assert_alike(case, found, case.results(fw))
+
+
+def compare_in_the_interpreter(seeds):
+    """Run by the test below. A false alarm of the self-check would show as the portable route."""
+    from nanproof_conformance._backends.torch_audits import guarded_buffers
+
+    fw, compared = FRAMEWORKS["torch"](), 0
+    for case in (Case(name, seed) for name in NAMES for seed in seeds):
+        case.dtypes = {key: dtype.replace("64", "32") for key, dtype in case.dtypes.items()}
+        with nf.record_routes() as taken, guarded_buffers():
+            found = case.results(fw)
+        assert "triton" in {route.name for route in taken}, (case.name, taken)
+        assert "portable" not in {route.name for route in taken}, (case.name, taken)
+        with routes.suspended():
+            assert_alike(case, found, case.results(fw))
+        compared += 1
+    return compared
+
+
+def test_the_triton_kernels_give_what_the_formula_does(python):
+    pytest.importorskip("triton")
+    code = f"""
+        import runpy, sys
+        sys.path.insert(0, {str(Path(__file__).parents[1])!r})
+        print(runpy.run_path({__file__!r})["compare_in_the_interpreter"]([0]))
+    """
+    assert python(code, TRITON_INTERPRET="1", NANPROOF_KERNELS="triton") == str(len(NAMES))

@@ -1,4 +1,4 @@
-"""What a torch call must do beside giving the right numbers: take its route, and spare the device."""
+"""What a torch call must do beside being right: take its route, and spare the device."""
 
 import warnings
 from collections.abc import Iterator, Sequence
@@ -112,7 +112,7 @@ class _Audit(TorchDispatchMode):  # type: ignore[misc]
 def audit_without_data(
     call: Call, program: Program, arrays: Sequence[Any], cotangent: Any, expected: Quantities
 ) -> None:
-    """Run a program again on torch's `meta` device. It should give what it did, less the numbers."""
+    """Run a program again on torch's `meta` device. It should give the same, less the numbers."""
     *shadows, seed = (torch.empty_like(x, device="meta") for x in (*arrays, cotangent))
     # Value checks are the one wait that the docs name.
     with nanproof.checks("off"), _Audit(call) as audit:

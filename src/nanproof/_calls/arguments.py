@@ -69,7 +69,7 @@ class Arguments:
         return array
 
     def is_on_host(self, name: str) -> bool:
-        """Whether an argument is numbers, a list or a NumPy array, whose values can be looked at."""
+        """Whether an argument is numbers, a list or a NumPy array, that can be looked at."""
         return name not in self._native and not self.backend.is_tracing_host_data()
 
     def form(self, name: str) -> tuple[Shape | None, str]:

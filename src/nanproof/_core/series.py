@@ -37,7 +37,7 @@ def atan_near_zero(x: Any, dtype: str) -> Any:
 
 
 def log1p_up_to_one(x: Any, dtype: str) -> Any:
-    """`log(1 + x)` for `0 <= x <= 1`, as `2 atanh(s)`. `2 s = x - s x` leaves the first term exact."""
+    """`log(1 + x)` for `0 <= x <= 1`, as `2 atanh(s)`. `2 s = x - s x` keeps `x` exact."""
     s = x / (2.0 + x)
     square = s * s
     return x - s * (x - 2.0 * square * polynomial(square, _ATANH[dtype]))

@@ -148,7 +148,7 @@ def kl_divergence_from_logits(
 
     Adding `sum(q - p)`, which is 0, gives `sum(p * (exp(d) - 1 - d))`, and no term of that is
     negative. `d` is the `gap` between the shifted logits, less an `offset`: the logarithm of the
-    ratio of the rows' totals. That ratio is `1 + sum(p * expm1(gap))`, which keeps its small digits.
+    ratio of the rows' totals. That ratio is `1 + sum(p * expm1(gap))`, which loses no digits.
 
     The gradients of the shifted logits are `-p * (d + KL)` and `q - p = p * expm1(d)`.
     """
@@ -225,7 +225,7 @@ def xlogx(dtype: str, x: Node) -> ClosedForm:
 
 
 def normalized_entropy(dtype: str, w: Node) -> ClosedForm:
-    """With weights `r = |w| / max|w|`, and `m` the mean of `log r` under them, it is `log sum(r) - m`.
+    """With `r = |w| / max|w|`, and `m` the mean of `log r` weighted by `r`, it is `log sum(r) - m`.
 
     Its slope in `|w|` is `(m - log r) / sum|w|`.
     """

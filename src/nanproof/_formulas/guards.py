@@ -46,7 +46,7 @@ def division_headroom(backend: Backend, divisor: Array) -> Array:
 def rescaling(backend: Backend, peak: Array) -> Array:
     """A power of two that takes `peak` to within a third of the dtype's range of exponents.
 
-    It is 1 for ordinary numbers. Products of two such results, and long sums of them, stay in range.
+    It is 1 for ordinary numbers. Long sums of products of two such results stay in range.
     """
     xp, third = backend.xp, 2.0 ** (math.log2(LARGEST[backend.dtype_of(peak)]) // 3)
     return xp.where(

@@ -135,7 +135,7 @@ class ClassTargets(Counted):
         super().__init__(backend, sound, ignored, [self.mass, sample_weight])
 
     def reduced(self, losses: Array) -> Array:
-        """The loss, from each row's, which holds its class weights and passes no infinite gradient."""
+        """The loss, from each row's. That holds its class weights, and is constant if infinite."""
         backend, losses = self._backend, self.settled(losses)
         if self._reduction != "mean":
             return self.summed(losses, self._sample_weight, self._reduction)
@@ -153,7 +153,7 @@ class ClassTargets(Counted):
 def mean_of_entries(
     backend: Backend, entries: Counted, losses: Array, sample_weight: Array | None
 ) -> Array:
-    """The weighted mean of each row, and then that of the rows, so that a kernel reads them once."""
+    """The weighted mean of each row, then that of the rows, so that a kernel reads them once."""
     xp = backend.xp
     finite, limit = _split(backend, xp.expand_dims(losses, axis=0))
     weights, scale = xp.ones_like(finite), None
@@ -169,7 +169,7 @@ def mean_of_entries(
 
 
 def _split(backend: Backend, losses: Array) -> tuple[Array, Array]:
-    """The finite losses and the infinite ones, which no weight changes, each with 0 for the rest."""
+    """The finite losses and the infinite ones, which no weight changes, each 0 elsewhere."""
     xp, infinite = backend.xp, backend.xp.isinf(losses)
     return xp.where(infinite, 0.0, losses), xp.where(infinite, backend.stop_gradient(losses), 0.0)
 

@@ -66,7 +66,8 @@ def sample(
     Returns
     -------
     array of int
-        Of the shape of `logits` less `axis`, then `num_samples`. int64, or int32 on JAX without x64.
+        Of the shape of `logits` less `axis`, then `num_samples`. It is int64, or int32 on JAX
+        without x64.
 
     References
     ----------
@@ -113,7 +114,8 @@ def sample_probs(
     Returns
     -------
     array of int
-        Of the shape of `probs` less `axis`, then `num_samples`. int64, or int32 on JAX without x64.
+        Of the shape of `probs` less `axis`, then `num_samples`. It is int64, or int32 on JAX
+        without x64.
 
     Examples
     --------

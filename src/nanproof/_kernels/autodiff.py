@@ -27,7 +27,7 @@ _RULES: dict[str, Rule] = {
 
 
 def with_gradients(value: Node, operands: Sequence[object], rule: Rule) -> Node:
-    """`value`, whose gradient goes to `operands` by `rule`. Those that are no nodes are left out."""
+    """`value`, whose gradient goes to `operands` by `rule`. Only the nodes get one."""
 
     def of_nodes(incoming: Node) -> list[Node | None]:
         pairs = zip(operands, rule(incoming), strict=False)

@@ -120,7 +120,8 @@ class Recorder(Backend):
     def pick(self, array: Node, index: Node) -> Node:
         return graph.pick(array, index)
 
-    look_up = pick
+    def look_up(self, table: Node, index: Node) -> Node:
+        return graph.pick(table, index)
 
 
 class Signature(NamedTuple):

@@ -29,7 +29,7 @@ def dense(dtype: str, shape: Sequence[int], order: Sequence[int] | None = None) 
 
 
 class Operand(NamedTuple):
-    """Part of a buffer, as rows. Distances are in bytes, and a stride is 0 where it is broadcast."""
+    """Part of a buffer, as rows. Distances are in bytes; a stride is 0 where it is broadcast."""
 
     buffer: int
     offset: int

@@ -22,7 +22,7 @@ from nanproof._core.op import Task
 from nanproof._core.routes import Direction, Outcome, choose
 from nanproof._core.typing import Array
 from nanproof._kernels import cpu
-from nanproof._kernels.plan import backward_plan, forward_plan
+from nanproof._kernels.plan import Plan, backward_plan, forward_plan
 from nanproof._kernels.request import Layout, dense
 
 # A traced array smaller than this is better left for XLA to fuse with its neighbours.
@@ -188,29 +188,51 @@ def _lower_for_cpu(ctx: Any, *operands: Any, use: _Use) -> Any:
 
 
 def _call_kernel(use: _Use, task: Task, operands: Sequence[Array]) -> Outcome:
-    arrays, notes, incoming = use.split(operands)
     plan = forward_plan(task, use.layouts, cpu.stretch, keep=bool(use.workspace))
-    if use.kind == "gradient" and not isinstance(plan, str):
-        forward = plan if notes else None
-        plan = backward_plan(
-            task, use.layouts, cpu.stretch, incoming=use.result, wanted=use.wanted, forward=forward
-        )
-        if forward is not None and not isinstance(again := ffi.caller(forward), str):
-            # The value may have come from another program, which ran the formula.
-            incoming = [
-                *incoming,
-                jax.lax.cond(notes[1], lambda: notes[0], lambda: again(*arrays)[1]),
-            ]
-    call = plan if isinstance(plan, str) else ffi.caller(plan)
-    if isinstance(plan, str) or isinstance(call, str):
-        return str(call)
-    outputs = call(*arrays, *incoming)
+    if isinstance(plan, str):
+        return plan
     if use.kind == "gradient":
-        found = zip(outputs, use.outputs(), strict=False)
-        results = [use.backend.sum_to(array, out.shape, out.dtype) for array, out in found]
-    else:
-        results = [*outputs, jnp.array(True)] if use.workspace else outputs[:1]
-    return results, "kernel", len(plan.requests)
+        return _call_backward(use, plan, *use.split(operands))
+    call = ffi.caller(plan)
+    if isinstance(call, str):
+        return call
+    outputs = call(*operands)
+    return (
+        [*outputs, jnp.array(True)] if use.workspace else outputs[:1],
+        "kernel",
+        len(plan.requests),
+    )
+
+
+def _call_backward(
+    use: _Use,
+    forward: Plan,
+    arrays: Sequence[Array],
+    notes: Sequence[Array],
+    incoming: Sequence[Array],
+) -> Outcome:
+    kept_by = forward if notes else None
+    plan = backward_plan(
+        use.task, use.layouts, cpu.stretch, incoming=use.result, wanted=use.wanted, forward=kept_by
+    )
+    if isinstance(plan, str):
+        return plan
+    inputs = [*arrays, *incoming]
+    if notes:
+        again, (workspace, is_filled) = ffi.caller(forward), notes
+        if isinstance(again, str):
+            return again
+        # The value may have come from another program, which ran the formula.
+        inputs.append(jax.lax.cond(is_filled, lambda: workspace, lambda: again(*arrays)[1]))
+    call = ffi.caller(plan)
+    if isinstance(call, str):
+        return call
+    found = zip(call(*inputs), use.outputs(), strict=False)
+    return (
+        [use.backend.sum_to(g, out.shape, out.dtype) for g, out in found],
+        "kernel",
+        len(plan.requests),
+    )
 
 
 _primitive.def_impl(lambda *operands, use: use.run(operands, "jit is disabled"))

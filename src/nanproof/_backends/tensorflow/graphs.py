@@ -1,8 +1,8 @@
 """A leaner route for TensorFlow graphs: ops' closed forms, as TensorFlow operations.
 
 They take a fraction of the formula's passes, but must not be differentiated. So the value has the
-closed-form gradient as its custom gradient, and that has the formula's. A SavedModel cannot keep one
-custom gradient inside another, so whatever is traced while saving gets the formula.
+closed-form gradient as its custom gradient, and that has the formula's. A SavedModel cannot keep
+one custom gradient inside another, so whatever is traced while saving gets the formula.
 """
 
 import operator
@@ -45,10 +45,6 @@ _OPERATIONS: dict[str, Callable[..., Array]] = {
     "sum": _PLAIN.sum,
     "max": lambda terms: tf.reduce_max(terms, -1, keepdims=True),
 }
-_DROPPED = (
-    "this graph was saved without nanproof's custom gradients. Save the tf.function itself, and "
-    "not a concrete function of it, or trace it with NANPROOF_KERNELS=off."
-)
 
 
 def run(backend: Backend, task: Task, arrays: Sequence[ArrayLike]) -> Outcome:
@@ -81,14 +77,7 @@ class _ClosedGraph:
         self._moving = [i for i, a in enumerate(arrays) if a is not None and a.dtype.is_floating]
         for i in self._moving[1:]:  # a temperature has a gradient in each row
             self._arrays[i] = tf.broadcast_to(arrays[i], tf.concat([tf.shape(first)[:-1], [1]], 0))
-        nodes = [
-            None
-            if a is None
-            else Node(
-                "input", kind_of(a.dtype.name), Level.ROW if i in self._moving[1:] else Level.ENTRY
-            )
-            for i, a in enumerate(arrays)
-        ]
+        nodes = [None if a is None else self._node(i, a) for i, a in enumerate(arrays)]
         self._form = op.closed_form(first.dtype.name, *nodes)
         # The gradient uses again what the value computes on its way.
         self._known = {
@@ -97,9 +86,12 @@ class _ClosedGraph:
             if node is not None
         }
 
+    def _node(self, position: int, array: Array) -> Node:
+        level = Level.ROW if position in self._moving[1:] else Level.ENTRY
+        return Node("input", kind_of(array.dtype.name), level)
+
     def value(self) -> Array:
         value = _compute(self._form.value, self._known)
-        value = tf.raw_ops.PreventGradient(input=value, message=_DROPPED)
         return _with_gradients(value, [self._arrays[i] for i in self._moving], self._gradients)
 
     def _gradients(self, incoming: Array) -> list[Array]:
@@ -109,10 +101,8 @@ class _ClosedGraph:
             return self._formula_gradients(arrays, incoming)
         seed = Node("input", "float", self._form.value.level)
         known = self._known | {seed: tf.stop_gradient(incoming)}
-        gradients, inputs = (
-            self._form.gradients(seed),
-            [*(arrays[i] for i in self._moving), incoming],
-        )
+        gradients = self._form.gradients(seed)
+        inputs = [*(arrays[i] for i in self._moving), incoming]
 
         def attached(n: int, i: int) -> Array:
             def second(outer: Array) -> list[Array]:
@@ -145,7 +135,7 @@ def _with_gradients(
 
 
 def _compute(node: Node, known: dict[Node, Array]) -> Array:
-    """A node's tensor. `known` starts with the first input, and gains each node that is computed."""
+    """A node's tensor. `known` starts with the first input, and gains each node computed."""
     if node in known:
         return known[node]
 

@@ -1,4 +1,4 @@
-"""The operations of TensorFlow: eager, `tf.function`, XLA and v1 graphs, where sizes and ranks may be unknown."""
+"""TensorFlow's operations, eager and in graphs, where sizes and ranks may be unknown."""
 
 import math
 from collections.abc import Sequence

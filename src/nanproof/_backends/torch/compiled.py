@@ -54,7 +54,8 @@ def run(backend: Backend, task: Task, arrays: Sequence[ArrayLike]) -> routes.Out
             return tensors.NOT_PLAIN
         if tensor.device.type != "cpu":
             return "the compiler fuses the formula"
-    if reason := _why_not():
+    reason: str = _why_not()
+    if reason:
         return reason
     slots = [backend.number(a, task, arrays[0]) if is_python_number(a) else a for a in arrays]
     text = _as_text(task.op.path, *task[1:])

@@ -47,7 +47,7 @@ class Kernel:
 
 
 def describe(arrays: Sequence[ArrayLike]) -> Key | None:
-    """What kernels depend on; None for subclasses, lazily negated views and tensors without memory."""
+    """What kernels depend on; None for subclasses, lazily negated views and wrappers."""
     key: list[Any] = []
     for array in arrays:
         if array is None:
@@ -76,7 +76,7 @@ def kernels_of(device: Any) -> Any:
 def build(
     work: Work, stretch_rule: StretchRule | None = None, like: Kernel | None = None
 ) -> Kernel | str:
-    """The kernel for some work, or why there is none. It shares the code of one that it is `like`."""
+    """The kernel for some work, or why there is none. It shares the code of `like`."""
     place, *others = {part[3] for part in work.key if type(part) is tuple}
     if others:
         return "the tensors are on different devices"

@@ -18,11 +18,12 @@ from nanproof._core.backend import Backend
 from nanproof._core.dtypes import working
 from nanproof._core.op import Op, Task
 from nanproof._core.typing import Array, ArrayLike
+from nanproof._formulas.lean_forms import Totals
 
 # A block is this share of the input, but within these numbers of entries: small enough to bound
 # the memory, and large enough to keep a device busy. A lean form has few temporaries.
 _FORMULA_BLOCK = 1 / 64, 2**18, 2**22
-_LEAN_BLOCK = 1 / 16, 2**20, 2**25
+_LEAN_BLOCK = 1 / 32, 2**19, 2**25
 
 _OPERATIONS = TorchOperations()
 
@@ -70,7 +71,7 @@ def _blocks(shape: Sequence[int], axis: int, lean: bool) -> Iterator[tuple[slice
     """Indices of blocks of whole rows that cover an array."""
     share, fewest, most = _LEAN_BLOCK if lean else _FORMULA_BLOCK
     room = min(max(int(share * math.prod(shape)), fewest), most) // shape[axis]
-    cuts = []
+    cuts: list[list[slice]] = []
     for i in reversed(range(-len(shape), 0)):
         step = shape[i] if i == axis else max(1, min(shape[i], room))
         room = room if i == axis else room // shape[i]
@@ -100,7 +101,12 @@ class _InBlocks(torch.autograd.Function):  # type: ignore[misc]
             if form is None:
                 out.copy_(_OPERATIONS.evaluate(task._replace(axis=-1, squeeze=False), parts))
             else:
-                ctx.totals.append(form(_lean_operands(task, parts), task.dtype).value(out))
+                totals = form(_lean_operands(task, parts), task.dtype).value(out)
+                # Small tensors that outlived their block would split the memory that it frees.
+                ctx.totals = ctx.totals or [_for_every_row(first, axis, t) for t in totals]
+                for kept, own in zip(ctx.totals, totals, strict=True):
+                    if own is not None:
+                        _part(kept, block, axis).copy_(own)
         return result
 
     @staticmethod
@@ -112,6 +118,10 @@ class _InBlocks(torch.autograd.Function):  # type: ignore[misc]
 
 
 _attach = internals.bare_apply(_InBlocks)
+
+
+def _for_every_row(first: Array, axis: int, like: Array | None) -> Array | None:
+    return None if like is None else like.new_empty(first.narrow(axis, 0, 1).shape)
 
 
 def _lean_operands(task: Task, parts: Sequence[ArrayLike]) -> list[ArrayLike]:
@@ -142,11 +152,12 @@ def _gradients(
         arrays[i].new_zeros(arrays[i].shape, dtype=wide) if summed else arrays[i].new_empty(shape)
         for i, summed in zip(wanted, sums, strict=True)
     ]
-    for n, block in enumerate(_blocks(shape, axis, form is not None)):
+    for block in _blocks(shape, axis, form is not None):
         parts, outs = ([_part(a, block, axis) for a in group] for group in (arrays, found))
         seed = _part(incoming, block, axis)
         if form is not None:
-            form(_lean_operands(task, parts), task.dtype, ctx.totals[n]).gradient(seed, outs[0])
+            totals = Totals(*(_part(kept, block, axis) for kept in ctx.totals))
+            form(_lean_operands(task, parts), task.dtype, totals).gradient(seed, outs[0])
             continue
         for i in wanted:
             parts[i] = parts[i].detach().to(wide).requires_grad_()

@@ -4,6 +4,7 @@ Triton compiles for whatever card, driver and version the user has, and few of t
 these kernels. The trial runs the same code on fewer rows, and compares it with the formula.
 """
 
+import functools
 import math
 from collections.abc import Sequence
 from typing import Any
@@ -11,13 +12,14 @@ from typing import Any
 import torch
 
 from nanproof._backends.torch import tensors, triton
-from nanproof._backends.torch.launch import Kernel, Work, build, describe
+from nanproof._backends.torch.launch import Kernel, Key, build, describe
 from nanproof._backends.torch.operations import TorchOperations, is_capturing
 from nanproof._core import routes
 from nanproof._core.typing import Array, ArrayLike
 
 # Far above rounding, and far below what a wrong index, mask or sum does.
 _TOLERANCES = {2: 2e-2, 4: 1e-3, 8: 1e-3}
+_NOISE = 1e-4
 _EDGES = (-math.inf, 0.0, math.inf, math.nan)
 # Triton compiles for sizes that this divides apart from those that it does not.
 _MULTIPLE = 16
@@ -56,8 +58,13 @@ def _compare(kernel: Kernel, arrays: list[ArrayLike]) -> None:
     task, wanted, backend = kernel.work.task, kernel.work.wanted, TorchOperations()
     operands = arrays[:-1] if wanted else arrays
     value = backend.evaluate(task, operands)
+    whole = torch.broadcast_shapes(*(tensor.shape for tensor in tensors.tensors_in(operands)))
+    # The samples are near 1, and a result may be as small as one entry's share of a row or a mean.
+    noise = _NOISE / (
+        whole.numel() if task.scalar else whole[task.axis] if task.axis and whole else 1
+    )
     if not wanted:
-        _assert_close(_run(kernel, arrays)[1][0], value)
+        _assert_close(_run(kernel, arrays)[1][0], value, noise)
         return
     kept_by, workspace = None, []
     if kernel.work.kept_by is not None:
@@ -72,12 +79,23 @@ def _compare(kernel: Kernel, arrays: list[ArrayLike]) -> None:
     spoilt = value.isnan()
     if task.axis is not None and not task.scalar:
         spoilt = (spoilt.unsqueeze(task.axis) if task.squeeze else spoilt).any(task.axis, True)
-    spoilt = spoilt.expand(torch.broadcast_shapes(*(t.shape for t in tensors.tensors_in(operands))))
     for i, gradient, reference in zip(wanted, found, expected, strict=False):
         shape = operands[i].shape
-        sound = spoilt.float().sum_to_size(shape) == 0
+        sound = spoilt.expand(whole).float().sum_to_size(shape) == 0
         reference = torch.zeros_like(operands[i]) if reference is None else reference
-        _assert_close(gradient.sum_to_size(shape).to(reference.dtype)[sound], reference[sound])
+        gradient, terms = (
+            gradient.sum_to_size(shape).to(reference.dtype),
+            whole.numel() / shape.numel(),
+        )
+        _assert_close(gradient[sound], reference[sound], noise * math.sqrt(terms))
+
+
+@functools.lru_cache(maxsize=2)
+def _smaller_kernel(real: Kernel, key: Key, kept_by: Kernel | None) -> Kernel | str:
+    """Its rows are cut as they are in `real`. Kept, since a second launch goes another way."""
+    first = real.plan.requests[0]
+    stretch = first.stretch if first.stretches > 1 else 2**62
+    return build(real.work._replace(key=key, kept_by=kept_by), lambda *_: stretch, real)
 
 
 def _run(
@@ -86,12 +104,8 @@ def _run(
     kept_by: Kernel | None = None,
     workspace: Sequence[Array] = (),
 ) -> tuple[Kernel, list[Array]]:
-    """Run the code of `real` on smaller arrays, with its rows cut as they are there."""
-    key, first = describe(arrays), real.plan.requests[0]
-    assert key is not None
-    stretch = first.stretch if first.stretches > 1 else 2**62
-    work = Work(real.work.task, key, real.work.keep, real.work.wanted, kept_by)
-    kernel = build(work, lambda *_: stretch, real)
+    """Run the code of `real` on smaller arrays."""
+    kernel = _smaller_kernel(real, describe(arrays), kept_by)
     outputs = kernel if isinstance(kernel, str) else kernel([*arrays, *workspace])
     if isinstance(outputs, str):
         raise RuntimeError(outputs)
@@ -99,14 +113,10 @@ def _run(
     return kernel, outputs
 
 
-def _assert_close(found: Array, expected: Array) -> None:
+def _assert_close(found: Array, expected: Array, noise: float) -> None:
+    """An entry whose terms cancel is held to the size of its neighbours, or to `noise`."""
     tolerance, sizes = _TOLERANCES[expected.itemsize], expected.float().nan_to_num(0, 0, 0).abs()
-    # An entry whose terms cancel is held to the size of its neighbours.
-    floor = (
-        tolerance * max(float(sizes.median()), 1e-2 * float(sizes.mean()), 1e-30)
-        if sizes.numel()
-        else 0
-    )
+    floor = noise + tolerance * float(sizes.median()) if sizes.numel() else 0
     torch.testing.assert_close(found, expected, rtol=tolerance, atol=floor, equal_nan=True)
 
 
@@ -130,7 +140,7 @@ def _samples(kernel: Kernel, arrays: Sequence[ArrayLike], edges: bool) -> list[A
         if array.dtype == torch.bool:
             values = values < 0.8
         elif not array.is_floating_point():
-            values = (values * shape[task.axis]).long()
+            values = (values * shape[task.axis or -1]).long()
         elif edges and i < len(operands) and drawn == shape:
             _add_edges(values, task.axis, generator)
         order = sorted(range(array.ndim), key=lambda axis: -array.stride(axis))

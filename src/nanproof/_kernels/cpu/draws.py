@@ -50,8 +50,8 @@ def random_words(typing_context: Any, key_0: Any, key_1: Any, row: Any, position
     return types.UniTuple(types.uint32, 2)(*[types.uint32] * 4), generate
 
 
-# A tree of sums lies in one array: the classes' weights, and each level of their sums, with zeros to
-# fill each last node. `starts` says where each level starts, and the root is the last.
+# A tree of sums lies in one array: the classes' weights, and each level of their sums, with zeros
+# to fill each last node. `starts` says where each level starts, and the root is the last.
 
 
 @native

@@ -84,7 +84,7 @@ def fetch_and_add(typing_context: Any, address: Any, step: Any) -> Any:
 
 @intrinsic  # type: ignore[untyped-decorator]
 def call(typing_context: Any, function: Any, a: Any, b: Any, c: Any, d: Any) -> Any:
-    """Call a C function of up to four integers or pointers. It ignores any that it does not take."""
+    """Call a C function of up to four integers or pointers. It ignores those it does not take."""
 
     def emit(builder: IR, function: IR, *arguments: IR) -> IR:
         signature = ir.FunctionType(I64, [I64] * len(arguments))

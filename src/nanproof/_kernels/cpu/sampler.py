@@ -36,17 +36,19 @@ _WEIGHED_LOGITS, _WEIGHED_TEMPERATURE, _WEIGHTS = (
 )
 # Ranking a class costs about as much as reading this many.
 _RANKING_COST = 4
-# What each class counts for in `last_kept`. Numba would compile it anew for a literal.
-_ONES, _WEIGHED = np.int64(0), np.int64(1)
+# What each class counts for in `last_kept`. Numba would compile anew for a plain literal.
+_ONES: Any = np.int64(0)
+_WEIGHED: Any = np.int64(1)
+_NAN_ROW: Any = np.int64(-1)
 
 
 def write_sampler_job(request: Sampling, inputs: Sequence[Layout]) -> list[int]:
     fields = write_job(request.read, inputs, in_order=True)
-    own = [fields[job.KERNEL], request.count, request.thread_bytes, request.array_bytes, 0]
+    own = [fields[job.KERNEL], request.draws, request.thread_bytes, request.array_bytes, 0]
     own += write_job(request.weigh, inputs, in_order=True) if request.ranked else []
     fields += [len(inputs), *[0] * (job.OPERAND - 1), *own]
     variant = request.read.working, request.result.dtype, request.ranked, request.replacement
-    fields[job.KERNEL] = _kernel(*variant, request.count > 0).address
+    fields[job.KERNEL] = _kernel(*variant, request.draws > 0).address
     fields[job.SIZE], fields[job.OPERANDS] = len(fields), fields[job.OPERANDS] + 1
     for field in (job.THREADS_TO_WAKE, job.THREADS_TO_START):
         fields[field] = min(
@@ -173,7 +175,7 @@ def _kernel(dtype: str, index_dtype: str, ranked: bool, replacement: bool, drawi
                         pointer(arrays + i * padded * size, real(0)),
                         whole[sampling.TOP_K * LANES],
                     )
-                    kept = np.int64(-1)
+                    kept = _NAN_ROW
                     if 0 <= temperature < math.inf:
                         kept = _top_k(logits, length, top_k, lists)
                     if kept > 0 and (drawing or tail > 0 or min_p > 0):

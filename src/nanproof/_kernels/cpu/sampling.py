@@ -30,12 +30,12 @@ _ARRAYS = TREE + 2
 
 
 class Sampling(NamedTuple):
-    """One launch of a sampler. With a `count` of 0 it finds the last class that is kept."""
+    """One launch of a sampler. With no `draws` it finds the last class that is kept."""
 
     read: Request  # writes weights, or logits if the rows have to be `ranked`
     weigh: Request  # from some logits of a row, and its temperature, to their weights
     ranked: bool
-    count: int
+    draws: int
     replacement: bool
     result: Layout
     threads: int

@@ -27,7 +27,8 @@ def log1p(x):
     rounded = 1.0 + x
     logarithm = tl.log(rounded)
     correction = (x - (rounded - 1.0)) / rounded
-    return tl.where(rounded == 1.0, x, logarithm + tl.where(correction == correction, correction, 0.0))
+    correction = tl.where(correction == correction, correction, 0.0)
+    return tl.where(rounded == 1.0, x, logarithm + correction)
 
 
 @triton.jit

@@ -1,7 +1,6 @@
-"""How rows are dealt to a card's blocks of threads. The sizes were tuned on an H100."""
+"""How rows are dealt to a card's blocks of threads."""
 
 import math
-import os
 from typing import NamedTuple
 
 from nanproof._kernels.request import Request
@@ -10,7 +9,9 @@ _WARP = 32
 _TILE_ENTRIES = 2048
 # Interleaved rows are read this many side by side, which fills a memory transaction.
 _INTERLEAVED_ROWS = 32
-_LONGEST_RESIDENT_ROW = 8192
+# The longest row that stays in registers, the block of a longer one, and a thread's share of each.
+_LONGEST_RESIDENT_ROW, _LOOP_BLOCK = 8192, 8192
+_RESIDENT_ENTRIES, _LOOP_ENTRIES = 16, 8
 # A block's sums are not compensated, and it is all that works on its row.
 _LONGEST_WHOLE_ROW, _LONGEST_LONELY_ROW = 2**20, 2**15
 _ROW_STRETCH = 4096
@@ -37,11 +38,10 @@ def choose_tiling(request: Request) -> Tiling:
     padded = 2 ** math.ceil(math.log2(request.stretch))
     if not request.program.has_passes():
         return Tiling(128, 1, True, 4)
-    resident, loop, per_thread, loop_per_thread = eval(os.environ.get("TUNE", "8192, 8192, 16, 8"))
     if request.is_interleaved() and request.batch[-1] > 1:
         block = min(padded, _TILE_ENTRIES // _INTERLEAVED_ROWS)
         return Tiling(_TILE_ENTRIES // block, block, padded <= block, 8)
-    if padded > resident:
-        return Tiling(1, loop, False, loop // (_WARP * loop_per_thread))
+    if padded > _LONGEST_RESIDENT_ROW:
+        return Tiling(1, _LOOP_BLOCK, False, _LOOP_BLOCK // (_WARP * _LOOP_ENTRIES))
     rows = max(1, _TILE_ENTRIES // padded)
-    return Tiling(rows, padded, True, min(32, rows * padded // (_WARP * per_thread)))
+    return Tiling(rows, padded, True, min(32, rows * padded // (_WARP * _RESIDENT_ENTRIES)))
