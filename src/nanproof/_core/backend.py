@@ -42,8 +42,8 @@ class Backend:
         """The dtype of a dense float array of rank 1 or more. None is right for any value."""
         return None
 
-    def plain_labels(self, value: ArrayLike, scores: Array) -> bool:
-        """Whether this is a dense array of an index for each row. False is right for any value."""
+    def is_plain(self, value: ArrayLike, dtype: str, shape: Shape) -> bool:
+        """Whether this is a dense array of a dtype and shape. False is right for any value."""
         return False
 
     def from_host(self, name: str, value: ArrayLike, dtype: str | None, like: Array) -> Array:

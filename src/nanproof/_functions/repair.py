@@ -14,7 +14,7 @@ from nanproof._calls.arguments import (
 from nanproof._calls.dispatch import public
 from nanproof._calls.rows import elementwise
 from nanproof._core.backend import Backend
-from nanproof._core.dtypes import FLOATS, LARGEST
+from nanproof._core.dtypes import FLOATS, LARGEST, working
 from nanproof._core.op import Task, op
 from nanproof._core.typing import Array, ArrayLike, ArrayT, Input, MixedInput
 from nanproof._formulas.guards import gated_product, is_zero, relative_change, stop_at_infinity
@@ -138,33 +138,41 @@ def apply_where(
         raise TypeError(f"`fn` must be callable, got {type(fn).__name__}.")
     if not args:
         raise TypeError("apply_where got no `args`; pass the arrays that `fn` takes.")
-    named = {f"args[{i}]": arg for i, arg in enumerate(args)}
-    given = Arguments(named, condition=condition, fill=fill)
-    backend = given.backend
-    keep, filler = given.condition("condition"), given.number_or_floats("fill")
-    arrays = [given.floats(name) for name in named]
-    shapes = map(given.shape, (keep, *arrays, filler))
-    broadcast_shape(dict(zip(("condition", *named, "fill"), shapes, strict=True)))
+    plain = type(fill) is float and plain_operands(args)
+    arrays: list[Array] = list(args)
+    if plain and plain[0].is_plain(condition, "bool", arrays[0].shape):
+        (backend, dtype), keep = plain, condition
+    else:
+        named = {f"args[{i}]": arg for i, arg in enumerate(args)}
+        given = Arguments(named, condition=condition, fill=fill)
+        backend, dtype = given.backend, given.dtype
+        keep, fill = given.condition("condition"), given.number_or_floats("fill")
+        arrays = [given.floats(name) for name in named]
+        shapes = map(given.shape, (keep, *arrays, fill))
+        broadcast_shape(dict(zip(("condition", *named, "fill"), shapes, strict=True)))
+        for array in arrays:
+            keep, _ = backend.broadcast_pair(keep, array)
 
-    for array in arrays:
-        keep, _ = backend.broadcast_pair(keep, array)
-    first_kept, flat, safe = Task(_first_kept, given.working, -1, True), backend.flatten(keep), []
-    for i, array in enumerate(arrays):
-        row = backend.flatten(backend.broadcast_pair(backend.stop_gradient(array), keep)[0])
-        # With nothing kept, distinct numbers in (0, 1) suit most functions.
-        stand_in = backend.run(first_kept, [row, flat, 1 / (i + 2)])
-        safe.append(backend.run(Task(_select, given.working), [array, keep, stand_in]))
+    safe = _with_stand_ins(backend, working(dtype), keep, arrays)
     if backend.name == "numpy":
         with np.errstate(all="ignore"):
             applied = np.asanyarray(fn(*safe))
     else:
         applied = fn(*safe)
     if backend.dtype_of(applied) not in FLOATS:
-        applied = backend.cast(applied, given.working)
-    result: ArrayT = backend.finish(
-        backend.run(Task(_select, given.dtype), [applied, keep, filler])
-    )
+        applied = backend.cast(applied, working(dtype))
+    result: ArrayT = backend.finish(backend.run(Task(_select, dtype), [applied, keep, fill]))
     return result
+
+
+def _with_stand_ins(backend: Backend, dtype: str, keep: Array, arrays: list[Array]) -> list[Array]:
+    first_kept, flat, safe = Task(_first_kept, dtype, -1, squeeze=True), backend.flatten(keep), []
+    for i, array in enumerate(arrays):
+        row = backend.flatten(backend.broadcast_pair(backend.stop_gradient(array), keep)[0])
+        # With nothing kept, distinct numbers in (0, 1) suit most functions.
+        stand_in = backend.run(first_kept, [row, flat, 1 / (i + 2)])
+        safe.append(backend.run(Task(_select, dtype), [array, keep, stand_in]))
+    return safe
 
 
 @op("reduction")

@@ -139,13 +139,9 @@ class ClassRows:
         self._on_host: Array = None
         self._mask = self._class_weight = self._sample_weight = None
         # The commonest call needs few checks, and on small arrays they are most of its cost.
-        plain = (
-            type(axis) is int
-            and axis == -1
-            and all(o is None for o in options.values())
-            and plain_operands([scores])
-        )
-        if plain and plain[0].plain_labels(target, scores):
+        no_options = options["where"] is options["class_weight"] is options["sample_weight"] is None
+        plain = no_options and type(axis) is int and axis == -1 and plain_operands([scores])
+        if plain and plain[0].is_plain(target, "int64", scores.shape[:-1]):
             self._backend, self._dtype, self._axis = plain[0], working(plain[1]), -1
             self._scores, self._labels, self._classes = scores, target, scores.shape[-1]
         else:

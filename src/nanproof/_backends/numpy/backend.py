@@ -9,7 +9,7 @@ import numpy as np
 from nanproof._backends.numpy import kernels
 from nanproof._core.backend import Backend
 from nanproof._core.op import Task
-from nanproof._core.typing import Array, ArrayLike
+from nanproof._core.typing import Array, ArrayLike, Shape
 
 # `dtype.name` takes microseconds.
 _COMMON_FLOATS = {np.dtype(name): name for name in ("float32", "float64")}
@@ -27,9 +27,9 @@ class NumpyBackend(Backend):
     def plain_float(self, value: ArrayLike) -> str | None:
         return _COMMON_FLOATS.get(value.dtype) if type(value) is np.ndarray and value.ndim else None
 
-    def plain_labels(self, value: ArrayLike, scores: Array) -> bool:
-        plain = type(value) is np.ndarray and _COMMON_DTYPES.get(value.dtype) == "int64"
-        return plain and value.shape == scores.shape[:-1]
+    def is_plain(self, value: ArrayLike, dtype: str, shape: Shape) -> bool:
+        plain = type(value) is np.ndarray and _COMMON_DTYPES.get(value.dtype) == dtype
+        return plain and value.shape == shape
 
     def from_numpy(self, array: Any, like: Array) -> Array:
         return array

@@ -1,6 +1,7 @@
 """Find the kernels for torch tensors, and run them outside autograd."""
 
 import functools
+import operator
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -115,7 +116,9 @@ def _allocator(layout: Layout, first: Layout) -> Callable[[Array], Array]:
     dtype, shape = getattr(torch, layout.dtype), layout.shape
     if layout == first:
         return torch.empty_like  # type: ignore[no-any-return]
+    if layout == dense(first.dtype, shape):
+        return operator.methodcaller("new_empty", shape)
     if layout == dense(layout.dtype, shape):
-        return lambda like: like.new_empty(shape, dtype=dtype)
+        return operator.methodcaller("new_empty", shape, dtype=dtype)
     strides = [stride // ITEM_SIZES[layout.dtype] for stride in layout.strides]
-    return lambda like: like.new_empty_strided(shape, strides, dtype=dtype)
+    return operator.methodcaller("new_empty_strided", shape, strides, dtype=dtype)

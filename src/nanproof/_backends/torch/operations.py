@@ -12,7 +12,7 @@ from nanproof._backends.torch import internals
 from nanproof._core.backend import Backend
 from nanproof._core.dtypes import FLOATS, LARGEST
 from nanproof._core.host import refuse
-from nanproof._core.typing import Array, ArrayLike
+from nanproof._core.typing import Array, ArrayLike, Shape
 
 _NAMES = {d: str(d).rpartition(".")[2] for d in vars(torch).values() if isinstance(d, torch.dtype)}
 _FLOATS = {dtype: name for dtype, name in _NAMES.items() if name in FLOATS}
@@ -48,8 +48,9 @@ def _value_of(scalar: Array) -> Any:
         return None
     if is_capturing(scalar):
         return None
+    is_whole = type(scalar) is torch.Tensor or not _is_distributed(scalar)
     try:
-        value = (scalar.full_tensor() if _is_distributed(scalar) else scalar).item()
+        value = (scalar if is_whole else scalar.full_tensor()).item()
     except RuntimeError:  # under vmap, or a meta or fake tensor
         return None
     return value if type(value) in (bool, float) else None  # a tracer may give a symbol
@@ -71,16 +72,12 @@ class TorchOperations(Backend):
         dense = value.layout is torch.strided and not value.is_nested
         return _FLOATS.get(value.dtype) if dense and value.ndim else None
 
-    def plain_labels(self, value: ArrayLike, scores: Array) -> bool:
-        plain = (
+    def is_plain(self, value: ArrayLike, dtype: str, shape: Shape) -> bool:
+        dense = (
             type(value) is torch.Tensor and value.layout is torch.strided and not value.is_nested
         )
-        return (
-            plain
-            and value.dtype is torch.int64
-            and value.ndim > 0
-            and value.shape == scores.shape[:-1]
-        )
+        # A 0-d tensor may be on the host.
+        return dense and _NAMES[value.dtype] == dtype and value.ndim > 0 and value.shape == shape
 
     def from_host(self, name: str, value: ArrayLike, dtype: str | None, like: Array) -> Array:
         if dtype not in (None, "mask") and type(value) in (float, int):

@@ -18,10 +18,13 @@ _ENTRIES_TO_WAKE, _ENTRIES_TO_START = 2**16, 2**18
 _ENTRIES_IN_A_ROW = 8
 
 
-def write_job(request: Request, inputs: Sequence[Layout], *, in_order: bool = False) -> list[int]:
+def write_job(
+    request: Request, inputs: Sequence[Layout], *, in_order: bool = False, cost: int = 1
+) -> list[int]:
     """Compile a request's kernel, and return its job.
 
-    With `in_order`, tiles do not overlap, and the job's length may be changed later.
+    With `in_order`, tiles do not overlap, and the job's length may be changed later. `cost`
+    is the work on each entry, in multiples of the usual.
     """
     *outer, line = request.batch
     operands, program = request.operands, request.program
@@ -46,10 +49,10 @@ def write_job(request: Request, inputs: Sequence[Layout], *, in_order: bool = Fa
     )
     fields = [0] * job.OUTER_SIZES + [*reversed(outer), *[1] * spare]
     fields[job.KERNEL], fields[job.OPERANDS] = kernel.address, len(operands)
-    fields[job.THREADS_TO_WAKE] = max(1, entries // _ENTRIES_TO_WAKE)
-    fields[job.THREADS_TO_START] = max(1, entries // _ENTRIES_TO_START)
+    fields[job.THREADS_TO_WAKE] = max(1, cost * entries // _ENTRIES_TO_WAKE)
+    fields[job.THREADS_TO_START] = max(1, cost * entries // _ENTRIES_TO_START)
     fields[job.TILES] = math.prod(outer) * line_tiles * request.stretches
-    fields[job.CHUNK] = max(1, _CHUNK_ENTRIES // (height * length))
+    fields[job.CHUNK] = max(1, _CHUNK_ENTRIES // (cost * height * length))
     fields[job.REGIONS] = min(fields[job.THREADS_TO_WAKE], os.cpu_count() or 1)
     fields[job.LENGTH], fields[job.STRETCH] = request.length, request.stretch
     fields[job.STRETCHES], fields[job.LINE_ROWS] = request.stretches, line

@@ -43,7 +43,9 @@ _NAN_ROW: Any = np.int64(-1)
 
 
 def write_sampler_job(request: Sampling, inputs: Sequence[Layout]) -> list[int]:
-    fields = write_job(request.read, inputs, in_order=True)
+    fields = write_job(
+        request.read, inputs, in_order=True, cost=_RANKING_COST if request.ranked else 1
+    )
     own = [fields[job.KERNEL], request.draws, request.thread_bytes, request.array_bytes, 0]
     own += write_job(request.weigh, inputs, in_order=True) if request.ranked else []
     fields += [len(inputs), *[0] * (job.OPERAND - 1), *own]
@@ -51,10 +53,7 @@ def write_sampler_job(request: Sampling, inputs: Sequence[Layout]) -> list[int]:
     fields[job.KERNEL] = _kernel(*variant, request.draws > 0).address
     fields[job.SIZE], fields[job.OPERANDS] = len(fields), fields[job.OPERANDS] + 1
     for field in (job.THREADS_TO_WAKE, job.THREADS_TO_START):
-        fields[field] = min(
-            fields[field] * (_RANKING_COST if request.ranked else 1), request.threads
-        )
-    fields[job.CHUNK] = -(-fields[job.CHUNK] // _RANKING_COST)
+        fields[field] = min(fields[field], request.threads)
     return fields
 
 
