@@ -9,7 +9,7 @@ import nanproof as nf
 from nanproof._calls.arguments import check_number
 from nanproof._core.typing import Axis
 from nanproof.keras._config import axes, register
-from nanproof.keras._masks import get_keras_mask, with_rank
+from nanproof.keras._masks import get_keras_mask, with_trailing_axes
 from nanproof.keras._variables import Adjustable, adjustable, current, to_config, with_variable
 
 
@@ -31,7 +31,7 @@ class _SoftmaxLayer(keras.layers.Layer):  # type: ignore[misc]
         mask = keras.ops.convert_to_tensor(mask)
         carried = get_keras_mask(inputs)
         if carried is not None and len(carried.shape) == len(mask.shape):
-            return with_rank(mask, len(inputs.shape))
+            return with_trailing_axes(mask, len(inputs.shape))
         return mask
 
     def compute_mask(self, inputs: Any, previous_mask: Any) -> Any:

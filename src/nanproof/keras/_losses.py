@@ -17,7 +17,7 @@ from nanproof._calls.arguments import (
 from nanproof._core.typing import Shape
 from nanproof._functions.targets import holds_indices, without
 from nanproof.keras._config import register
-from nanproof.keras._masks import get_keras_mask, set_keras_mask, with_rank
+from nanproof.keras._masks import get_keras_mask, set_keras_mask, with_trailing_axes
 
 
 def _log(probs: Any) -> Any:
@@ -29,7 +29,7 @@ def _fit_weights(weights: Any, rows: Shape) -> Any:
     """Line weights up with the leading axes of the rows. Keras allows them one spare axis."""
     if len(weights.shape) == len(rows) + 1 and weights.shape[-1] == 1:
         weights = ops.squeeze(weights, -1)
-    weights = with_rank(weights, len(rows))
+    weights = with_trailing_axes(weights, len(rows))
     check_broadcasts_to("sample_weight", tuple(weights.shape), rows)
     return weights
 
@@ -62,7 +62,7 @@ class _RowLoss(keras.losses.Loss):  # type: ignore[misc]
         if mask is not None and len(mask.shape) > rank + axis:
             y_pred, mask = self._mask_classes(y_pred, mask)
         if mask is not None:
-            mask = ops.logical_and(with_rank(mask, rank - 1), self._all_rows(y_pred))
+            mask = ops.logical_and(with_trailing_axes(mask, rank - 1), self._all_rows(y_pred))
         if labelled is not None:
             mask = labelled if mask is None else ops.logical_and(mask, labelled)
 
@@ -85,7 +85,7 @@ class _RowLoss(keras.losses.Loss):  # type: ignore[misc]
 
     def _mask_classes(self, y_pred: Any, mask: Any) -> tuple[Any, Any]:
         """Apply a mask that spans the class axis, and return the mask of rows with a class."""
-        mask = ops.cast(with_rank(mask, len(y_pred.shape)), "bool")
+        mask = ops.cast(with_trailing_axes(mask, len(y_pred.shape)), "bool")
         y_pred = ops.where(mask, y_pred, -math.inf if self.from_logits else 0.0)
         return y_pred, ops.any(mask, axis=self.axis)
 

@@ -134,7 +134,12 @@ def _result_types(*operands: Any, use: _Use) -> list[Any]:
 
 
 def _jvp(primals: Sequence[Array], tangents: Sequence[Any], *, use: _Use) -> tuple[Any, Any]:
-    moving = [i for i, tangent in enumerate(tangents) if type(tangent) is not ad.Zero]
+    moving = [
+        i
+        for i, tangent in enumerate(tangents)
+        if type(tangent) is not ad.Zero
+        and jnp.issubdtype(jax.typeof(primals[i]).dtype, jnp.floating)
+    ]
     directions = [tangents[i] for i in moving]
     if use.kind == "value":
         plan = forward_plan(use.task, use.layouts, cpu.stretch, keep=True)
