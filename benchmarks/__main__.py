@@ -16,7 +16,7 @@ from benchmarks.frameworks import Framework
 
 FRAMEWORKS = {"numpy": "scipy", "torch": "torch", "jax": "jax", "tensorflow": "tensorflow"}
 SECTIONS = {
-    "cpu": ("functions", "shapes", "others", "portable", "scaling", "startup", "ties"),
+    "cpu": ("functions", "shapes", "others", "penalty", "portable", "scaling", "startup", "ties"),
     "cuda": ("check", "functions", "shapes"),
 }
 
@@ -24,7 +24,9 @@ EVERY = [(name, gradient) for name in SUBJECTS for gradient in (False, True)]
 #: What is timed on every shape: on all frameworks, and then on some.
 COMMON = [("log_softmax", False), ("cross_entropy", True)]
 FAMILY = [("softmax", False), ("logsumexp", False)]
+GRAPHS = ("tf.function", "TensorFlow XLA")
 MORE = {
+    **{name: [("log_softmax", True)] for name in GRAPHS},
     "NumPy": FAMILY,
     "torch": [
         *FAMILY,
@@ -70,8 +72,12 @@ def every_function(timer: Timer, ways: Sequence[Framework], device: str) -> None
     for way in (way for way in ways if way.name == "torch"):
         results = timer.run(way, EVERY, inputs.SIZES[device])
         show(f"On torch: {title}", report.functions, results, memory=True)
-    # Eager JAX and TensorFlow's XLA differ little from the compiled code beside them.
-    left_out = ("torch", "JAX", "TensorFlow XLA", *["torch.compile"] * (device == "cuda"))
+    # Eager JAX and XLA differ little from the compiled code beside them, and torch.compile calls
+    # the same kernels as torch. Name one in --match to have it.
+    left_out = [
+        "torch",
+        *(n for n in ("JAX", "TensorFlow XLA", "torch.compile") if n not in timer.match),
+    ]
     large = inputs.SIZES[device][:1]
     results = (r for way in ways if way.name not in left_out for r in timer.run(way, EVERY, large))
     show(f"Elsewhere, on {large[0]}: {title}", report.functions, results, memory=False)
@@ -125,6 +131,12 @@ def main() -> None:
     if "others" in sections:
         results = (r for way in ways for r in timer.run(way, COMMON[:1], inputs.OTHERS))
         show("log_softmax on other inputs: peer's time over ours", report.one_function, results)
+    if "penalty" in sections:
+        graphs = [way for way in ways if way.name in GRAPHS]
+        results = (
+            r for way in graphs for r in timer.run(way, [("weight_entropy", True)], inputs.WEIGHTS)
+        )
+        show("The entropy penalty with its gradient, in graphs", report.one_function, results)
     if "portable" in sections and torch:
         portable(timer, torch)
     if "scaling" in sections and torch:

@@ -42,6 +42,9 @@ OTHERS = [
     Input((4096, 1024), "float64"),
 ]
 
+#: The kernels of two layers.
+WEIGHTS = [Input((256, 256)), Input((2048, 2048))]
+
 #: Both are far larger than the cache.
 TENFOLD = [Input((1024, 32768)), Input((10240, 32768))]
 

@@ -32,11 +32,14 @@ def _seconds(name: str, cache: str) -> list[float]:
 
 def measure(match: str) -> str:
     """The slowest functions, and the median one."""
-    rows = []
-    for name in (name for name in SUBJECTS if match in f"torch: {name}"):
-        with tempfile.TemporaryDirectory() as cache:
-            rows.append((*_seconds(name, cache), sum(_seconds(name, cache)), f"`{name}`"))
-    rows.sort(key=lambda row: -row[0] - row[1])
-    rows = [*rows[:_SHOWN], (*rows[len(rows) // 2][:3], "the median function")]
-    cells = [[row[3], *(f"{seconds:.1f}" for seconds in row[:3])] for row in rows]
-    return table(["function", "first call, s", "its backward, s", "both, from the cache, s"], cells)
+    with tempfile.TemporaryDirectory() as folder:
+        caches = {
+            name: f"{folder}/{n}" for n, name in enumerate(SUBJECTS) if match in f"torch: {name}"
+        }
+        cold = {name: _seconds(name, cache) for name, cache in caches.items()}
+        names = sorted(cold, key=lambda name: -sum(cold[name]))
+        rows = [
+            [f"`{name}`", *(f"{t:.1f}" for t in (*cold[name], sum(_seconds(name, caches[name]))))]
+            for name in dict.fromkeys([*names[:_SHOWN], *names[len(names) // 2 :][:1]])
+        ]
+    return table(["function", "first call, s", "its backward, s", "both, from the cache, s"], rows)
