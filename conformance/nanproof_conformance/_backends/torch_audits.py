@@ -9,8 +9,6 @@ from unittest import mock
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
-import nanproof
-
 from .._calls import Call
 from .._records import RECORDS
 from .base import BrokenPromiseError, Program, Quantities
@@ -38,6 +36,8 @@ def has_route(route: str, call: Call) -> bool:
 @contextmanager
 def taking(route: str) -> Iterator[None]:
     """Fail unless a route is taken, so that the formula cannot pass for it."""
+    import nanproof  # not at the top: the process that reloads a saved function runs without it
+
     with nanproof.record_routes() as taken, warnings.catch_warnings():
         warnings.filterwarnings("error", "nanproof takes a slower route")
         yield
@@ -113,6 +113,8 @@ def audit_without_data(
     call: Call, program: Program, arrays: Sequence[Any], cotangent: Any, expected: Quantities
 ) -> None:
     """Run a program again on torch's `meta` device. It should give the same, less the numbers."""
+    import nanproof
+
     *shadows, seed = (torch.empty_like(x, device="meta") for x in (*arrays, cotangent))
     # Value checks are the one wait that the docs name.
     with nanproof.checks("off"), _Audit(call) as audit:
