@@ -29,7 +29,7 @@ def plans(monkeypatch):
     """The plans that torch calls would have on a large card. No kernel runs."""
     import torch
 
-    from nanproof._backends.torch import cpu, launch
+    from nanproof._backends.torch import backend, cpu, launch
 
     found = []
 
@@ -39,6 +39,7 @@ def plans(monkeypatch):
 
     monkeypatch.setattr(cpu, "stretch_rule", lambda _: functools.partial(tiling.stretch, 132))
     monkeypatch.setattr(cpu, "prepare", prepare)
+    monkeypatch.setattr(backend, "_LARGEST_SELECTION", -1)  # that shortcut is the CPU's alone
     launch.find_kernel.cache_clear()
     with nf.checks("off"), torch.random.fork_rng():
         yield found
