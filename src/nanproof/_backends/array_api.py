@@ -1,11 +1,12 @@
 """Any other library that array-api-compat knows: CuPy, Dask, array-api-strict."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import array_api_compat
 import numpy as np
 
+from nanproof._backends.numpy.backend import NUMPY
 from nanproof._core.backend import Backend
 from nanproof._core.host import refuse
 from nanproof._core.op import Task
@@ -42,6 +43,19 @@ class ArrayApiBackend(Backend):
         wide = self.xp.sum(array, axis=-1, keepdims=True, dtype=self.xp.float64)
         return self.cast(wide, "float32")
 
+    def scatter_sum(self, array: Array, index: Array, count: int) -> Array:
+        return self._by_numpy(NUMPY.scatter_sum, array, index, count)
+
+    def scatter_max(self, array: Array, index: Array, count: int) -> Array:
+        return self._by_numpy(NUMPY.scatter_max, array, index, count)
+
+    def _by_numpy(
+        self, scatter: Callable[..., Array], array: Array, index: Array, count: int
+    ) -> Array:
+        """The standard has no scatter."""
+        on_host = [np.from_dlpack(each, device="cpu") for each in (array, index)]
+        return self.from_numpy(scatter(*on_host, count), array)
+
 
 class DaskBackend(ArrayApiBackend):
     """Dask, which stays lazy, and keeps to the chunks of its input."""
@@ -62,6 +76,19 @@ class DaskBackend(ArrayApiBackend):
             concatenate=True,
             dtype=array.dtype,
         )
+
+    def gather(self, array: Array, index: Array) -> Array:
+        return self.take(array, self.xp.broadcast_to(index, (*array.shape[:-1], *index.shape)))
+
+    def _by_numpy(
+        self, scatter: Callable[..., Array], array: Array, index: Array, count: int
+    ) -> Array:
+        from dask.array import blockwise
+
+        batch = tuple(range(array.ndim - 1))
+        pairs = (array, (*batch, -1), index, (-1,), count, None)
+        options = {"new_axes": {-2: count}, "concatenate": True, "dtype": array.dtype}
+        return blockwise(scatter, (*batch, -2), *pairs, **options)
 
     def truth(self, flag: Array) -> bool | None:
         return None

@@ -299,6 +299,19 @@ class Backend:
         # A gather would collect the whole of a row that is split between machines.
         return self.sum(self.xp.where(self.one_at(index, array), array, 0.0))
 
+    # Segments. One `index`, which is in range, serves every row.
+
+    def gather(self, array: Array, index: Array) -> Array:
+        return self.xp.take(array, index, axis=-1)
+
+    def scatter_sum(self, array: Array, index: Array, count: Any) -> Array:
+        """Rows of `count` sums, each of the entries with that index, added in any order."""
+        raise NotImplementedError
+
+    def scatter_max(self, array: Array, index: Array, count: Any) -> Array:
+        """As `scatter_sum`, of constants that are not NaN. It is unspecified where none go."""
+        raise NotImplementedError
+
     # Value checks and randomness
 
     def truth(self, flag: Array) -> bool | None:

@@ -67,6 +67,12 @@ class JaxBackend(Backend):
     def matmul(self, a: Array, b: Array) -> Array:
         return jnp.matmul(a, b, precision=jax.lax.Precision.HIGHEST)
 
+    def scatter_sum(self, array: Array, index: Array, count: int) -> Array:
+        return jnp.zeros((*array.shape[:-1], count), array.dtype).at[..., index].add(array)
+
+    def scatter_max(self, array: Array, index: Array, count: int) -> Array:
+        return jnp.moveaxis(jax.ops.segment_max(jnp.moveaxis(array, -1, 0), index, count), 0, -1)
+
     def truth(self, flag: Array) -> bool | None:
         try:
             return bool(flag)

@@ -60,5 +60,15 @@ class NumpyBackend(Backend):
     def pick(self, array: Array, index: Array) -> Array:
         return np.take_along_axis(array, index, axis=-1) if array.shape[-1] else self.sum(array)
 
+    def scatter_sum(self, array: Array, index: Array, count: int) -> Array:
+        sums = np.zeros((*array.shape[:-1], count), array.dtype)
+        np.add.at(sums, (..., index), array)
+        return sums
+
+    def scatter_max(self, array: Array, index: Array, count: int) -> Array:
+        largest = np.full((*array.shape[:-1], count), array.min(initial=0))
+        np.maximum.at(largest, (..., index), array)
+        return largest
+
 
 NUMPY = NumpyBackend()

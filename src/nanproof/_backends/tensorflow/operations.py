@@ -109,6 +109,17 @@ class TensorFlowOperations(Backend):
     def take(self, array: Array, indices: Array) -> Array:
         return take_from_rows(array, indices)
 
+    def gather(self, array: Array, index: Array) -> Array:
+        return tf.gather(array, index, axis=-1)
+
+    def scatter_sum(self, array: Array, index: Array, count: Any) -> Array:
+        sums = tf.math.unsorted_segment_sum(self.move_axis(array, -1, 0), index, count)
+        return self.move_axis(sums, 0, -1)
+
+    def scatter_max(self, array: Array, index: Array, count: Any) -> Array:
+        largest = tf.math.unsorted_segment_max(self.move_axis(array, -1, 0), index, count)
+        return self.move_axis(largest, 0, -1)
+
     def truth(self, flag: Array) -> bool | None:
         return None if tf.is_symbolic_tensor(flag) else bool(flag)
 

@@ -173,6 +173,17 @@ class TorchOperations(Backend):
             return super().pick(array, index)
         return torch.gather(array, -1, index)
 
+    def gather(self, array: Array, index: Array) -> Array:
+        return array.index_select(-1, index)
+
+    def scatter_sum(self, array: Array, index: Array, count: int) -> Array:
+        room = array.new_zeros((*array.shape[:-1], count))
+        return room.scatter_add(-1, index.expand_as(array), array)
+
+    def scatter_max(self, array: Array, index: Array, count: int) -> Array:
+        room = array.new_zeros((*array.shape[:-1], count))
+        return room.scatter_reduce(-1, index.expand_as(array), array, "amax", include_self=False)
+
     def truth(self, flag: Array) -> bool | None:
         value = _value_of(flag)
         return None if value is None else bool(value)

@@ -1,0 +1,38 @@
+"""The record of attention."""
+
+from functools import partial
+
+from .. import _inputs as inputs
+from .._oracle import vectors
+from .record import Record, Variant
+
+_SQUARE = partial(inputs.heads, queries=3, keys=3)
+_CACHED = partial(inputs.heads, queries=2, keys=3)
+
+
+RECORDS = (
+    Record(
+        "attention",
+        vectors.attention,
+        "head",
+        dict.fromkeys(("query", "key", "value"), inputs.SIGNAL),
+        (
+            Variant("where", extras=(inputs.key_mask,), draw=_CACHED),
+            Variant("plain", draw=_CACHED),
+            Variant("causal", {"causal": True}, draw=_SQUARE),
+            Variant(
+                "bias, scale, cached keys",
+                {"causal": "lower_right", "scale": 0.5},
+                (inputs.score_bias,),
+                also_by=("bias",),
+                draw=_CACHED,
+            ),
+            Variant(
+                "weights",
+                {"causal": "upper_left", "return_weights": True},
+                (inputs.key_mask,),
+                draw=_CACHED,
+            ),
+        ),
+    ),
+)

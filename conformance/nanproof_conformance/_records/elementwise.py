@@ -1,0 +1,43 @@
+"""The records of the repair functions and the logarithms."""
+
+from .. import _inputs as inputs
+from .._oracle import elementwise
+from .record import PLAIN, Record, Variant
+
+_X = {"x": inputs.REAL}
+_XY = {"x": inputs.REAL, "y": inputs.REAL}
+
+
+RECORDS = (
+    Record(
+        "replace_nan",
+        elementwise.replace_nan,
+        "entry",
+        {"x": inputs.REAL, "value": inputs.SIGNAL},
+    ),
+    Record(
+        "nan_to_num",
+        elementwise.nan_to_num,
+        "entry",
+        _X,
+        (PLAIN, Variant("own values", {"nan": 1.0, "posinf": 9.0, "neginf": -9.0})),
+    ),
+    Record(
+        "apply_where",
+        elementwise.log_where,
+        "entry",
+        _X,
+        (Variant("log of the positive", {"fill": -2.0}, (inputs.positive_entries,)),),
+        positional=("condition", "x"),
+    ),
+    Record("multiply_no_nan", elementwise.multiply_no_nan, "entry", _XY),
+    Record("divide_no_nan", elementwise.divide_no_nan, "entry", _XY),
+    Record("xlogx", elementwise.xlogx, "entry", {"x": inputs.POSITIVE}),
+    Record("xlogy", elementwise.xlogy, "entry", {"x": inputs.REAL, "y": inputs.POSITIVE}),
+    Record("log1mexp", elementwise.log1mexp, "entry", {"x": inputs.NEGATIVE}),
+    Record("softplus", elementwise.softplus, "entry", _X),
+    Record("log_sigmoid", elementwise.log_sigmoid, "entry", _X),
+    Record("logaddexp", elementwise.logaddexp, "entry", _XY),
+    Record("logsubexp", elementwise.logsubexp, "entry", _XY),
+    Record("sqrt", elementwise.sqrt, "entry", {"x": inputs.POSITIVE}),
+)

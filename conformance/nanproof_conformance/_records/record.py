@@ -1,0 +1,62 @@
+"""What the suite knows about a function."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+from .._calls import Checks
+from .._dtypes import FloatType
+from .._inputs import Batch, Domain, Extra, Source, mask
+
+
+@dataclass(frozen=True)
+class Variant:
+    """One way to call a function: its options, and the arguments beside its operands."""
+
+    name: str = "plain"
+    options: Mapping[str, Any] = field(default_factory=dict)
+    extras: tuple[Extra, ...] = ()
+    #: Arguments to differentiate by, besides the operands.
+    also_by: tuple[str, ...] = ()
+    #: Draws the operands, for a function whose samples are not rows.
+    draw: Callable[[Source, int], Batch] | None = None
+    #: Whether to run it on other axes and on long rows too, as the first variant always is.
+    reshaped: bool = False
+    #: Whether to run it with mixed dtypes too, as the first and those with `also_by` always are.
+    mixes_dtypes: bool = False
+    #: The mode of `nanproof.checks` to call it under.
+    checks: Checks = "eager"
+
+
+@dataclass(frozen=True)
+class Record:
+    """What the suite knows about a function."""
+
+    name: str
+    definition: Callable[..., Any]
+    #: "entry" works entry by entry, "row" maps a row to a row, "total" maps it to a number,
+    #: "loss" does that and can reduce a batch, "head" is attention, and "draw" is a sampler.
+    form: Literal["entry", "row", "total", "loss", "head", "draw"]
+    operands: Mapping[str, Domain]
+    variants: tuple[Variant, ...] = (Variant(),)
+    #: The arguments that are passed by position, if they are not just the operands.
+    positional: tuple[str, ...] = ()
+    #: Whether halves give float32.
+    widens: bool = False
+    never_negative: bool = False
+    #: Whether `axis` may be a tuple or None, and whether there is a `keepdims`.
+    many_axes: bool = True
+    keepdims: bool = False
+    #: Whether it is checked on arrays that are split between devices.
+    splits: bool = False
+
+    @property
+    def parameters(self) -> tuple[str, ...]:
+        return self.positional or tuple(self.operands)
+
+    def result_dtype(self, dtype: FloatType) -> FloatType:
+        return dtype.working if self.widens else dtype
+
+
+PLAIN = Variant()
+MASKED = Variant("where", extras=(mask,))
