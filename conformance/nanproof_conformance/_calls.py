@@ -57,6 +57,8 @@ class Call:
             named = dict(zip(names, arrays, strict=True))
             keywords = {name: named[name] for name in names if name not in positional}
             result = function(*[named[name] for name in positional], **keywords, **options)
+            if options.get("return_sign"):
+                return result[0]
             return result[1] if options.get("return_weights") else result
 
         return bound

@@ -60,7 +60,8 @@ class _Maker:
         self.record, self.variant, self.dtype, self.seed = record, variant, dtype, seed
         self.has_rows = record.form not in ("entry", "head")
         # A filter ranks a row's entries, so the oracle has to see every one of them.
-        self.can_repeat = self.has_rows and record.name != "filter_logits"
+        self.can_repeat = self.has_rows and record.name != "filter_logits" and not record.ordered
+        self.operands = {name: variant.domain or own for name, own in record.operands.items()}
 
     def _source(self, purpose: str) -> Source:
         label = f"{self.record.name} {self.variant.name} {self.dtype.name} {purpose}"
@@ -75,7 +76,7 @@ class _Maker:
         """Return `random` random samples and `special` special ones, or all the special ones."""
         if self.variant.draw is not None:
             return self.variant.draw(source, random // 2)
-        operands, row = self.record.operands, self._row(width)
+        operands, row = self.operands, self._row(width)
         specials = inputs.special_rows(source, operands, row)
         drawn = inputs.wide_rows(source, operands, (random, *row))
         count = len(next(iter(specials.values())))
@@ -126,7 +127,7 @@ class _Maker:
         """Yield small batches, each a call of its own, for a loss that reduces its batch."""
         calls, rows = 6, 4
         shape = (calls * rows, *self._row(_WIDTH))
-        batch = inputs.ordinary_rows(source, self.record.operands, shape)
+        batch = inputs.ordinary_rows(source, self.operands, shape)
         next(iter(batch.values()))[source.chance(0.08, shape)] = -np.inf
         for extra in self.variant.extras:
             extra(source, batch)
@@ -159,7 +160,8 @@ class _Maker:
 
     def _assorted(self) -> Samples:
         source = self._source("axes")
-        return self._samples(source, self._special_and_random(source, 6, 16, 8))
+        width = _WIDTH if self.record.ordered else 6
+        return self._samples(source, self._special_and_random(source, width, 16, 8))
 
     def axes(self) -> Iterator[Problem]:
         record, samples = self.record, self._assorted()
@@ -195,7 +197,7 @@ class _Maker:
 
     def _long(self, family: str, rows: int, length: int, axis: int) -> Problem:
         source, distinct = self._source(f"{length} {axis}"), 8
-        batch = inputs.ordinary_rows(source, self.record.operands, (rows, distinct))
+        batch = inputs.ordinary_rows(source, self.operands, (rows, distinct))
         if length < _MILLION:
             # Some rows hold special values, which a vector loop or another device must not lose.
             special = self._special_and_random(source, distinct, 0, rows // 2)

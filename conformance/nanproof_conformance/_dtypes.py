@@ -44,8 +44,8 @@ class FloatType:
         return np.asarray(np.where(abs(rounded) > self.max, np.copysign(np.inf, values), rounded))
 
     def flush(self, values: Array) -> Array:
-        """Replace subnormal numbers by zero."""
-        return np.where(np.abs(values) < self.tiny, 0.0, values)
+        """Replace subnormal numbers by a zero of their sign."""
+        return np.where(np.abs(values) < self.tiny, np.copysign(0.0, values), values)
 
 
 FLOAT_TYPES = {

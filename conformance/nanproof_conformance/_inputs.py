@@ -120,6 +120,7 @@ PROBS = Domain(
     lambda t: [nan, -0.5, 0.0, t.tiny / 4, 0.75], _probabilities, _fractions, padding=0.0
 )
 MASSES = Domain(lambda t: [*_usual_specials(t), t.tiny, t.max], Source.sizes, _fractions, 0.0)
+PAIRED_MASSES = Domain(_usual_specials, Source.sizes, _fractions, padding=0.0)
 VECTOR = Domain(lambda t: [*_extreme_specials(t), t.tiny / 4], _vectors, _normal, padding=0.0)
 PAIRED_VECTOR = Domain(_usual_specials, _vectors, _normal, padding=0.0)
 SERIES = Domain(VECTOR.specials, _vectors, _normal)
@@ -194,6 +195,11 @@ def labels(source: Source, batch: Batch) -> None:
     batch["target"] = np.where(ignored, -100, source.rng.integers(0, classes, rows))
 
 
+def indices(source: Source, batch: Batch) -> None:
+    labels(source, batch)
+    batch["index"] = batch.pop("target")
+
+
 def bad_labels(source: Source, batch: Batch) -> None:
     rows, classes = _main(batch).shape
     batch["target"] = source.rng.choice([-1, 0, 1, classes, 2**30], rows)
@@ -209,6 +215,28 @@ def sample_weights(source: Source, batch: Batch) -> None:
     weights = source.rng.choice([0.0, 0.125, 0.25, 0.5], len(_main(batch)))
     _spoil(source, _main(batch), weights == 0)
     batch["sample_weight"] = weights
+
+
+def weights(source: Source, batch: Batch) -> None:
+    """Draw a weight for each entry: mostly of one size in a row, which may be any."""
+    shape = _main(batch).shape
+    rows = _per_row(shape)
+    alike = source.powers(-5, -1, shape) * source.sizes(rows)
+    drawn = np.where(source.chance(0.25, rows), source.sizes(shape), alike)
+    odd = source.chance(0.03, rows) & source.chance(0.3, shape)
+    drawn = np.where(odd, source.rng.choice([inf, nan, -1.0], shape), drawn)
+    drawn = np.where(source.chance(0.2, shape), 0, source.dtype.flush(drawn))
+    _spoil(source, _main(batch), drawn == 0)
+    batch["weights"] = drawn
+
+
+def signed_weights(source: Source, batch: Batch) -> None:
+    weights(source, batch)
+    batch["weights"] *= source.signs(_main(batch).shape)
+
+
+def positive_weights(source: Source, batch: Batch) -> None:
+    batch["pos_weight"] = source.rng.choice([0.0, 0.25, 1.0, 6.0], _main(batch).shape)
 
 
 def positive_entries(_: Source, batch: Batch) -> None:

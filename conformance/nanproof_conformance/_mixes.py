@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 from ._dtypes import FLOAT_TYPES, FloatType
 
 #: The arguments that have no say in the result's dtype.
-_NOT_PROMOTING = ("temperature", "bias", "sample_weight")
+_NOT_PROMOTING = ("temperature", "bias", "sample_weight", "weights", "pos_weight")
 
 #: By the dtype that they promote to: the first operand's dtype, and that of the other operands.
 _OPERANDS = {

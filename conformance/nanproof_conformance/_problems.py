@@ -102,11 +102,14 @@ class Problem:
             name: layout.place_labels(array) if array.dtype.kind == "i" else layout.place(array)
             for name, array in samples.arrays.items()
         }
+        options = {**samples.options, **layout.options()}
+        # An argument that all samples share is an option to the oracle, but an array to the call.
+        arrays |= {n: np.array(options.pop(n)) for n in self.record.parameters if n in options}
         return Call(
             self.record.name,
             samples.dtype.name,
             arrays,
-            {**samples.options, **layout.options()},
+            options,
             tuple(name for name in self.record.parameters if name in arrays),
             quantities,
             layout.place_result(samples.cotangent),

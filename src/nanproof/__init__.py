@@ -6,23 +6,16 @@ from nanproof._core.routes import Route, record_routes
 from nanproof._diagnosis import Explanation, check_finite, explain
 from nanproof._functions.attention import attention
 from nanproof._functions.binary_losses import sigmoid_cross_entropy
-from nanproof._functions.filters import filter_logits
-from nanproof._functions.information import (
-    entropy,
-    entropy_from_logits,
+from nanproof._functions.divergences import (
+    js_divergence_from_logits,
     kl_divergence,
     kl_divergence_from_logits,
+    kl_estimate,
 )
-from nanproof._functions.logarithms import (
-    log1mexp,
-    log_sigmoid,
-    logaddexp,
-    logsubexp,
-    softplus,
-    xlogx,
-    xlogy,
-)
-from nanproof._functions.losses import cross_entropy, nll_loss
+from nanproof._functions.entropies import entropy, entropy_from_logits
+from nanproof._functions.filters import filter_logits
+from nanproof._functions.logarithms import log1mexp, logaddexp, logsubexp, xlogx, xlogy
+from nanproof._functions.losses import cross_entropy, log_prob, nll_loss
 from nanproof._functions.repair import (
     apply_where,
     divide_no_nan,
@@ -31,8 +24,18 @@ from nanproof._functions.repair import (
     replace_nan,
 )
 from nanproof._functions.sampling import sample, sample_probs
+from nanproof._functions.scans import logcumsumexp
+from nanproof._functions.segments import segment_log_softmax, segment_logsumexp, segment_softmax
 from nanproof._functions.softmax import log_softmax, logsumexp, softmax
-from nanproof._functions.vectors import angle, cosine_similarity, norm, normalize, sqrt, std
+from nanproof._functions.softplus import (
+    inverse_softplus,
+    log_cosh,
+    log_sigmoid,
+    log_softplus,
+    softplus,
+)
+from nanproof._functions.statistics import mean, rms_normalize, standardize, std, sum, var
+from nanproof._functions.vectors import angle, atan2, cosine_similarity, norm, normalize, sqrt
 from nanproof._functions.weights import weight_entropy
 
 __version__ = "0.1.0"
@@ -43,6 +46,7 @@ __all__ = [
     "angle",
     "apply_where",
     "array_namespace",
+    "atan2",
     "attention",
     "check_finite",
     "checks",
@@ -53,14 +57,22 @@ __all__ = [
     "entropy_from_logits",
     "explain",
     "filter_logits",
+    "inverse_softplus",
+    "js_divergence_from_logits",
     "kl_divergence",
     "kl_divergence_from_logits",
+    "kl_estimate",
     "log1mexp",
+    "log_cosh",
+    "log_prob",
     "log_sigmoid",
     "log_softmax",
+    "log_softplus",
     "logaddexp",
+    "logcumsumexp",
     "logsubexp",
     "logsumexp",
+    "mean",
     "multiply_no_nan",
     "nan_to_num",
     "nll_loss",
@@ -68,14 +80,21 @@ __all__ = [
     "normalize",
     "record_routes",
     "replace_nan",
+    "rms_normalize",
     "sample",
     "sample_probs",
+    "segment_log_softmax",
+    "segment_logsumexp",
+    "segment_softmax",
     "shape",
     "sigmoid_cross_entropy",
     "softmax",
     "softplus",
     "sqrt",
+    "standardize",
     "std",
+    "sum",
+    "var",
     "weight_entropy",
     "xlogx",
     "xlogy",

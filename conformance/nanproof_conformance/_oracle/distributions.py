@@ -6,12 +6,15 @@ from typing import TypeAlias
 
 from . import tape
 from .context import INF, NAN, NEG_INF, NOUGHT, Context, Mask, Row, UnspecifiedError, kept
-from .elementwise import xlogx
-from .tape import Input, Number, mp
+from .elementwise import logaddexp, xlogx
+from .tape import Input, Number, Real, mp
 
 LogProbs: TypeAlias = dict[int, Number]
 #: A number, or the one entry that an array of temperatures has for this row.
 Temperature: TypeAlias = float | list[Number]
+
+#: A sum that is this many `eps` of its terms' sizes may have no digit right.
+_CANCELLED = 2048
 
 
 def _log_total(context: Context, shifted: Mapping[int, Number]) -> Number:
@@ -75,7 +78,47 @@ def softmax(
     ]
 
 
-def logsumexp(context: Context, x: Row, where: Mask = None) -> Number:
+def _weighted_logsumexp(
+    context: Context, x: Mapping[int, Number], weights: Row, return_sign: bool
+) -> Number:
+    x = {index: entry for index, entry in x.items() if weights[index].value != 0}
+    limits = [
+        weights[i].value * (inf if entry.is_finite else mp.exp(entry.value))
+        for i, entry in x.items()
+        if not (entry.is_finite and weights[i].is_finite)
+    ]
+    if limit := sum(limits):
+        return NAN if mp.isnan(limit) or (limit < 0 and not return_sign) else INF
+    x = {index: entry for index, entry in x.items() if entry.is_finite}
+    if not x:
+        return NEG_INF
+    top = max(entry.value for entry in x.values())
+    for entry in x.values():
+        entry.spread = top - entry.value
+    terms = {index: tape.exp(entry - top) * weights[index] for index, entry in x.items()}
+    size = context.total({index: abs(term) for index, term in terms.items()}).value
+    total = context.total({index: _share(context, term / size) for index, term in terms.items()})
+    if abs(total.value) < _CANCELLED * context.dtype.working.eps:
+        raise UnspecifiedError(may_be_nan=True)  # rounding decides the sign
+    if total.value < 0 and not return_sign:
+        return NAN
+    return tape.log(abs(total)) + (top + mp.log(size))
+
+
+def _share(context: Context, term: Number) -> Number:
+    return context.probability(term) if term.value > 0 else -context.probability(-term)
+
+
+def logsumexp(
+    context: Context,
+    x: Row,
+    where: Mask = None,
+    weights: Row | None = None,
+    return_sign: bool = False,
+) -> Number:
+    """Return the logarithm alone, also with `return_sign`."""
+    if weights is not None:
+        return _weighted_logsumexp(context, kept(x, where), weights, return_sign)
     live = {index: entry for index, entry in kept(x, where).items() if entry.value != -inf}
     if any(entry.is_nan for entry in live.values()):
         return NAN
@@ -87,20 +130,52 @@ def logsumexp(context: Context, x: Row, where: Mask = None) -> Number:
     return _log_total(context, {index: entry - top for index, entry in live.items()}) + top
 
 
-def _total_or_limit(context: Context, terms: Mapping[int, Number]) -> Number:
+def total_or_limit(context: Context, terms: Mapping[int, Number]) -> Number:
     if all(term.is_finite for term in terms.values()):
         return context.total(terms)
     return Number(sum(term.value for term in terms.values()))
 
 
-def entropy(context: Context, probs: Row, where: Mask = None) -> Number:
-    return _entropy_of(context, kept(probs, where))
+def _proportions(context: Context, counts: Mapping[int, Number]) -> dict[int, Number] | None:
+    """Return the shares of the counts that have one, or None for a NaN row."""
+    if not all(count.value >= 0 for count in counts.values()):
+        return None
+    if infinite := [index for index, count in counts.items() if not count.is_finite]:
+        context.by_convention("an infinite count")
+        return dict.fromkeys(infinite, Number(1 / mp.mpf(sum(map(context.count, infinite)))))
+    present = {index: count for index, count in counts.items() if count.value}
+    if len(present) < len(counts):
+        context.singular("a probability of 0")
+    share = tape.reciprocal(context.total(present)) if present else NOUGHT
+    return {index: count * share for index, count in present.items()}
+
+
+def _in_base(nats: Number, base: float | None) -> Number:
+    return nats if base is None else nats / mp.log(base)
+
+
+def entropy(
+    context: Context,
+    probs: Row,
+    where: Mask = None,
+    normalize: bool = False,
+    base: float | None = None,
+) -> Number:
+    nats = (_entropy_of_counts if normalize else _entropy_of)(context, kept(probs, where))
+    return _in_base(nats, base)
+
+
+def _entropy_of_counts(context: Context, counts: Mapping[int, Number]) -> Number:
+    shares = _proportions(context, counts)
+    if shares is None:
+        return NAN
+    return -context.total({i: context.probability(p) * tape.log(p) for i, p in shares.items()})
 
 
 def _entropy_of(context: Context, probs: Mapping[int, Number]) -> Number:
     if any(prob.value < 0 for prob in probs.values()):
         return context.by_convention("a negative probability", NAN)
-    return -_total_or_limit(context, {i: xlogx(context, prob) for i, prob in probs.items()})
+    return -total_or_limit(context, {i: xlogx(context, prob) for i, prob in probs.items()})
 
 
 def entropy_from_logits(
@@ -112,7 +187,28 @@ def entropy_from_logits(
     return -context.total({i: p * found[i] for i, p in probabilities(context, found).items()})
 
 
-def kl_divergence(context: Context, p: Row, q: Row, where: Mask = None) -> Number:
+def kl_divergence(
+    context: Context,
+    p: Row,
+    q: Row,
+    where: Mask = None,
+    normalize: bool = False,
+    base: float | None = None,
+) -> Number:
+    return _in_base((_kl_of_counts if normalize else _kl)(context, p, q, where), base)
+
+
+def _kl_of_counts(context: Context, p: Row, q: Row, where: Mask) -> Number:
+    ours, theirs = (_proportions(context, kept(counts, where)) for counts in (p, q))
+    if ours is None or theirs is None:
+        return NAN
+    if not ours.keys() <= theirs.keys():
+        return INF
+    logs = {i: tape.log(share) - tape.log(theirs[i]) for i, share in ours.items()}
+    return context.total({i: context.probability(ours[i]) * logs[i] for i in ours})
+
+
+def _kl(context: Context, p: Row, q: Row, where: Mask) -> Number:
     terms = {}
     for index in kept(p, where):
         mass, other = p[index], q[index]
@@ -124,7 +220,7 @@ def kl_divergence(context: Context, p: Row, q: Row, where: Mask = None) -> Numbe
             context.singular("a probability of 0")
         else:
             terms[index] = mass * (tape.log(mass) - tape.log(other)) if other.value else INF
-    return _total_or_limit(context, terms)
+    return total_or_limit(context, terms)
 
 
 def kl_divergence_from_logits(
@@ -146,6 +242,35 @@ def kl_divergence_from_logits(
     return context.total({i: mass * (log_p[i] - log_q[i]) for i, mass in masses.items()})
 
 
+def js_divergence_from_logits(
+    context: Context,
+    p_logits: Row,
+    q_logits: Row,
+    beta: float = 0.5,
+    where: Mask = None,
+    temperature: Temperature = 1.0,
+) -> Number:
+    log_p = live_log_probs(context, kept(p_logits, where), temperature)
+    log_q = live_log_probs(context, kept(q_logits, where), temperature)
+    if log_p is None or log_q is None:
+        return NAN
+    if not (log_p and log_q):
+        return NOUGHT
+
+    def part(own: LogProbs, other: LogProbs, share: Real) -> Number:
+        """Return `share * KL(own, m)`, where `m / own = share + (1 - share) * other / own`."""
+        terms = {}
+        for i, mass in probabilities(context, own).items():
+            rest = other[i] - own[i] + mp.log(1 - share) if i in other else NEG_INF
+            log_ratio = logaddexp(context, Number(mp.log(share)), rest)
+            if i in other and other[i].value == own[i].value:
+                log_ratio.value = mp.mpf(0)  # which the logarithms above round
+            terms[i] = mass * log_ratio
+        return context.total(terms) * -share
+
+    return part(log_p, log_q, mp.mpf(beta)) + part(log_q, log_p, 1 - mp.mpf(beta))
+
+
 def weight_entropy(context: Context, w: Row, mode: str = "normalized_abs") -> Number:
     if mode == "softmax":
         return entropy_from_logits(context, w)
@@ -156,12 +281,4 @@ def weight_entropy(context: Context, w: Row, mode: str = "normalized_abs") -> Nu
         for index, weight in enumerate(w)
         if weight.value > 0 or (weight.value < 0 and mode != "positive")
     }
-    if mode != "normalized_abs":
-        return _entropy_of(context, sizes)
-    if not sizes:
-        return NOUGHT
-    if infinite := sum(context.count(i) for i, size in sizes.items() if not size.is_finite):
-        return Number(mp.log(infinite))
-    share = tape.reciprocal(context.total(sizes))
-    shares = {index: size * share for index, size in sizes.items()}
-    return -context.total({i: context.probability(p) * tape.log(p) for i, p in shares.items()})
+    return (_entropy_of_counts if mode == "normalized_abs" else _entropy_of)(context, sizes)

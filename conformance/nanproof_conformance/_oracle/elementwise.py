@@ -7,7 +7,7 @@ from math import inf
 
 from . import tape
 from .context import INF, NAN, NEG_INF, NOUGHT, Context
-from .tape import Number, mp
+from .tape import Input, Number, mp
 
 
 def replace_nan(_: Context, x: Number, value: Number | float = 0.0) -> Number:
@@ -106,3 +106,49 @@ def sqrt(context: Context, x: Number) -> Number:
     if x.value == 0:
         return context.singular("the square root of zero")
     return tape.sqrt(x) if x.is_finite else INF
+
+
+def log_softplus(context: Context, x: Number) -> Number:
+    if not x.is_finite or x.value < -50_000:  # there the difference from x is out of any range
+        return x
+    return tape.log(softplus(context, x))
+
+
+def inverse_softplus(context: Context, x: Number) -> Number:
+    return logsubexp(context, x, NOUGHT)
+
+
+def log_cosh(context: Context, x: Number) -> Number:
+    if not x.is_finite:
+        return Number(abs(x.value))
+    if abs(x.value) > 1:
+        return logaddexp(context, x, -x) - mp.log(2)
+    twice_sinh = tape.expm1(x * 0.5) - tape.expm1(x * -0.5)
+    return tape.log1p(twice_sinh * twice_sinh * 0.5)
+
+
+def atan2(context: Context, y: Input, x: Input) -> Number:
+    if x.is_nan or y.is_nan:
+        return NAN
+    across, up = (-each if each.has_minus_sign else each for each in (x, y))
+    if not (x.is_finite and y.is_finite):
+        angle = Number(mp.atan2(not y.is_finite, not x.is_finite))
+    elif x.value == y.value == 0:
+        angle = context.singular("the origin")
+    elif up.value <= across.value:
+        angle = tape.atan(up / context.divisor(across))
+    else:
+        angle = -tape.atan(across / context.divisor(up)) + mp.pi / 2
+    angle = -angle + mp.pi if x.has_minus_sign else angle
+    return -angle if y.has_minus_sign else angle
+
+
+def kl_estimate(context: Context, log_p: Number, log_q: Number, where: bool = True) -> Number:
+    if not where:
+        return NOUGHT
+    if log_p.value == log_q.value == -inf:
+        return context.by_convention("a draw that neither allows")
+    d = log_q - log_p
+    if not d.is_finite or d.value > 1000:
+        return NAN if d.is_nan else INF
+    return tape.expm1(d) - d

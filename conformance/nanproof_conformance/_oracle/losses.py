@@ -1,13 +1,14 @@
 """Definitions of the losses, for one row or for a batch of rows."""
 
 from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 from math import inf
 from typing import Any, NamedTuple
 
 from . import tape
 from .context import INF, NAN, NOUGHT, Context, Mask, Row, UnspecifiedError, kept
 from .distributions import live_log_probs
-from .elementwise import log_sigmoid
+from .elementwise import log1mexp, log_sigmoid
 from .tape import Number, Operand, Real, mp
 
 
@@ -61,9 +62,16 @@ def _weighted_sum(
     return Number(limit) if limit != 0 else -context.total(terms)
 
 
+def _focused(log_prob: Number, log_complement: Number, gamma: float) -> Number:
+    """Return `log_prob * (1 - prob) ** gamma`."""
+    if not (gamma and log_prob.is_finite):
+        return log_prob
+    return log_prob * tape.exp(log_complement * gamma) if log_complement.is_finite else NOUGHT
+
+
 def _categorical(
     context: Context,
-    normalise: Callable[[Mapping[int, Number]], Mapping[int, Number] | None],
+    normalise: Callable[[Mapping[int, Number], Any], Mapping[int, Number] | None],
     scores: Sequence[Any],
     target: Any,
     *,
@@ -72,13 +80,20 @@ def _categorical(
     class_weight: Sequence[float] | None = None,
     sample_weight: Any = None,
     label_smoothing: float = 0.0,
+    temperature: Any = 1.0,
+    focal_gamma: float = 0.0,
     reduction: str = "mean",
 ) -> Number | list[Number]:
-    def row_loss(scores: Row, target: Any, where: Mask, sample_weight: Operand | None) -> _Loss:
+    def row_loss(
+        scores: Row, target: Any, where: Mask, sample_weight: Operand | None, temperature: Any
+    ) -> _Loss:
         scale = _number(sample_weight)
         per_class = class_weight or [1.0] * len(scores)
         if scale.value == 0:
             context.by_convention("a row of weight 0")
+            return _EXCLUDED
+        if where is not None and not any(where):
+            context.by_convention("a row with every class excluded")
             return _EXCLUDED
         if isinstance(target, list):
             wanted = {
@@ -97,7 +112,7 @@ def _categorical(
         if mass == 0:
             context.by_convention("a row of weight 0")
             return _EXCLUDED
-        log_probs = normalise(kept(scores, where))
+        log_probs = normalise(kept(scores, where), temperature)
         if log_probs is None or mp.isnan(mass):
             return _Loss(NAN, mass * scale.value)
         if label_smoothing:
@@ -111,40 +126,62 @@ def _categorical(
         lost = [i for i, p in log_probs.items() if p.is_finite and context.overflows(p)]
         if lost and (isinstance(target, list) or class_weight or label_smoothing):
             raise UnspecifiedError  # such a class is live exactly, and dead once rounded
+        if focal_gamma:
+            complements = {i: log1mexp(context, context.divisor(p)) for i, p in log_probs.items()}
+            log_probs = {i: _focused(p, complements[i], focal_gamma) for i, p in log_probs.items()}
         loss = _weighted_sum(context, weights, log_probs)
         return _Loss(loss * scale if loss.is_finite else loss, mass * scale.value)
 
     rows = {"scores": scores, "target": target, "where": where, "sample_weight": sample_weight}
-    return _reduce(context, row_loss, isinstance(scores[0], list), reduction, **rows)
+    batch = isinstance(scores[0], list)
+    return _reduce(context, row_loss, batch, reduction, temperature=temperature, **rows)
 
 
 def cross_entropy(
     context: Context, logits: Sequence[Any], target: Any, **options: Any
 ) -> Number | list[Number]:
-    return _categorical(
-        context, lambda row: live_log_probs(context, row), logits, target, **options
-    )
+    return _categorical(context, partial(live_log_probs, context), logits, target, **options)
+
+
+def log_prob(
+    context: Context, logits: Sequence[Any], index: Any, **options: Any
+) -> Number | list[Number]:
+    losses = cross_entropy(context, logits, index, reduction="none", **options)
+    return [-loss for loss in losses] if isinstance(losses, list) else -losses
 
 
 def nll_loss(
     context: Context, log_probs: Sequence[Any], target: Any, **options: Any
 ) -> Number | list[Number]:
-    return _categorical(context, lambda row: row, log_probs, target, **options)
+    return _categorical(context, lambda row, _: row, log_probs, target, **options)
 
 
 def sigmoid_cross_entropy(
-    context: Context, logits: Any, target: Any, sample_weight: Any = None, reduction: str = "mean"
+    context: Context,
+    logits: Any,
+    target: Any,
+    sample_weight: Any = None,
+    pos_weight: Any = None,
+    focal_gamma: float = 0.0,
+    reduction: str = "mean",
 ) -> Number | list[Number]:
-    def entry_loss(logit: Number, target: Number, sample_weight: Operand | None) -> _Loss:
+    def entry_loss(
+        logit: Number, target: Number, sample_weight: Operand | None, pos_weight: Operand | None
+    ) -> _Loss:
         scale = _number(sample_weight)
         if scale.value == 0:
             return _EXCLUDED
         if logit.is_nan or target.is_nan:
             return _Loss(NAN, scale.value)
+        yes, no = target if pos_weight is None else target * pos_weight, -target + 1
         if not logit.is_finite:
-            return _Loss(NOUGHT if target.value == (logit.value > 0) else INF, scale.value)
-        loss = target * log_sigmoid(context, logit) + (-target + 1) * log_sigmoid(context, -logit)
+            return _Loss(INF if (no if logit.value > 0 else yes).value else NOUGHT, scale.value)
+        log_yes, log_no = log_sigmoid(context, logit), log_sigmoid(context, -logit)
+        loss = yes * _focused(log_yes, log_no, focal_gamma) + no * _focused(
+            log_no, log_yes, focal_gamma
+        )
         return _Loss(-loss * scale, scale.value)
 
     rows = {"logit": logits, "target": target, "sample_weight": sample_weight}
-    return _reduce(context, entry_loss, isinstance(logits, list), reduction, **rows)
+    batch = isinstance(logits, list)
+    return _reduce(context, entry_loss, batch, reduction, pos_weight=pos_weight, **rows)

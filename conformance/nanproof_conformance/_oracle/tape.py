@@ -5,6 +5,7 @@ with it the two things that the error bound needs: the summed magnitudes of its 
 far those terms move when each input moves by its own size.
 """
 
+import math
 from collections.abc import Iterable, Sequence
 from itertools import count
 from typing import Any, NamedTuple, TypeAlias
@@ -111,10 +112,11 @@ class Number:
 class Input(Number):
     """An entry of an argument. `size` is its `u` in the bound on values."""
 
-    __slots__ = ("size",)
+    __slots__ = ("has_minus_sign", "size")
 
     def __init__(self, value: float) -> None:
         super().__init__(value)
+        self.has_minus_sign = math.copysign(1, value) < 0  # mpmath has no -0.0
         self.size = self.spread = abs(self.value) if self.is_finite else ZERO
 
 

@@ -5,13 +5,18 @@ from itertools import combinations
 from math import inf
 
 from . import tape
-from .context import INF, NAN, NOUGHT, Context, Row, kept
+from .context import INF, NAN, NOUGHT, Context, Mask, Row, kept
 from .distributions import live_log_probs, probabilities
 from .tape import Input, Number, mp
 
 
 def _has_nan(*rows: Row) -> bool:
     return any(entry.is_nan for row in rows for entry in row)
+
+
+def _or_zero(row: Row, where: Mask) -> Row:
+    """Return a row with constant zeros for its excluded entries."""
+    return [entry if where is None or where[i] else Input(0) for i, entry in enumerate(row)]
 
 
 def _length(context: Context, entries: Mapping[int, Number]) -> Number:
@@ -34,7 +39,8 @@ def _unit(context: Context, heading: Sequence[Number]) -> list[Number]:
     return [entry * scale for entry in heading]
 
 
-def norm(context: Context, x: Row) -> Number:
+def norm(context: Context, x: Row, where: Mask = None) -> Number:
+    x = _or_zero(x, where)
     if _has_nan(x):
         return NAN
     if not all(entry.is_finite for entry in x):
@@ -44,31 +50,15 @@ def norm(context: Context, x: Row) -> Number:
     return _length(context, kept(x))
 
 
-def normalize(context: Context, x: Row) -> list[Number]:
-    if _has_nan(x):
-        return [NAN] * len(x)
-    heading = _heading(context, x)
-    return [NOUGHT] * len(x) if heading is None else _unit(context, heading)
+def normalize(context: Context, x: Row, where: Mask = None) -> list[Number]:
+    x, inside = _or_zero(x, where), kept(x, where)
+    heading = None if _has_nan(x) else _heading(context, x)
+    unit = [NAN if _has_nan(x) else NOUGHT] * len(x) if heading is None else _unit(context, heading)
+    return [entry if index in inside else NOUGHT for index, entry in enumerate(unit)]
 
 
-def std(context: Context, x: Row, correction: float = 0) -> Number:
-    length = sum(map(context.count, range(len(x))))
-    if _has_nan(x):
-        return NAN
-    finite = all(entry.is_finite for entry in x)
-    if len({entry.value for entry in x}) <= 1:
-        note = context.singular if finite and length > correction else context.by_convention
-        return note("a constant row")
-    if length <= correction:
-        return NAN
-    if not finite:
-        return context.by_convention("an infinite entry", INF)
-    mean = context.total(kept(x)) / length
-    deviations = {index: entry - mean for index, entry in enumerate(x)}
-    return context.divisor(_length(context, deviations)) / Number(mp.sqrt(length - correction))
-
-
-def cosine_similarity(context: Context, a: Row, b: Row) -> Number:
+def cosine_similarity(context: Context, a: Row, b: Row, where: Mask = None) -> Number:
+    a, b = _or_zero(a, where), _or_zero(b, where)
     if _has_nan(a, b):
         return NAN
     first, second = _heading(context, a), _heading(context, b)
@@ -78,7 +68,8 @@ def cosine_similarity(context: Context, a: Row, b: Row) -> Number:
     return context.total({index: u * v for index, (u, v) in enumerate(pairs)})
 
 
-def angle(context: Context, a: Row, b: Row) -> Number:
+def angle(context: Context, a: Row, b: Row, where: Mask = None) -> Number:
+    a, b = _or_zero(a, where), _or_zero(b, where)
     if _has_nan(a, b):
         return NAN
     first, second = _heading(context, a), _heading(context, b)

@@ -1,5 +1,6 @@
 """The records of the softmax family, the entropies and the divergences."""
 
+from dataclasses import replace
 from functools import partial
 
 from .. import _inputs as inputs
@@ -12,6 +13,9 @@ _TEMPERED = (
     Variant("temperature by row", extras=(inputs.temperatures,), also_by=("temperature",)),
     Variant("temperature 0", {"temperature": 0.0}),
 )
+
+_IN_BITS = Variant("where, base 2", {"base": 2}, (inputs.mask,))
+_COUNTS = Variant("where, normalize", {"normalize": True}, (inputs.mask,), reshaped=True)
 
 _LOGITS = {"logits": inputs.LOGITS}
 _information = partial(Record, form="total", widens=True, keepdims=True)
@@ -32,7 +36,17 @@ RECORDS = (
         distributions.logsumexp,
         "total",
         {"x": inputs.LOGITS},
-        (PLAIN, MASKED),
+        (
+            PLAIN,
+            MASKED,
+            Variant("weights", extras=(inputs.weights,), also_by=("weights",), reshaped=True),
+            Variant(
+                "where, signed weights",
+                {"return_sign": True},
+                (inputs.signed_weights, inputs.mask),
+                also_by=("weights",),
+            ),
+        ),
         keepdims=True,
         splits=True,
     ),
@@ -40,7 +54,7 @@ RECORDS = (
         "entropy",
         distributions.entropy,
         operands={"probs": inputs.PROBS},
-        variants=(PLAIN, MASKED),
+        variants=(PLAIN, _IN_BITS, replace(_COUNTS, domain=inputs.MASSES)),
         splits=True,
     ),
     _information(
@@ -55,13 +69,20 @@ RECORDS = (
         "kl_divergence",
         distributions.kl_divergence,
         operands={"p": inputs.PROBS, "q": inputs.PROBS},
-        variants=(PLAIN, MASKED),
+        variants=(PLAIN, _IN_BITS, replace(_COUNTS, domain=inputs.PAIRED_MASSES)),
     ),
     _information(
         "kl_divergence_from_logits",
         distributions.kl_divergence_from_logits,
         operands={"p_logits": inputs.PAIRED_LOGITS, "q_logits": inputs.PAIRED_LOGITS},
         variants=_TEMPERED[:3],
+        never_negative=True,
+    ),
+    _information(
+        "js_divergence_from_logits",
+        distributions.js_divergence_from_logits,
+        operands={"p_logits": inputs.PAIRED_LOGITS, "q_logits": inputs.PAIRED_LOGITS},
+        variants=(PLAIN, Variant("where, beta 0.99", {"beta": 0.99}, (inputs.mask,)), _TEMPERED[2]),
         never_negative=True,
     ),
     _information(

@@ -2,7 +2,7 @@
 
 from .. import _inputs as inputs
 from .._oracle import elementwise
-from .record import PLAIN, Record, Variant
+from .record import MASKED, PLAIN, Record, Variant
 
 _X = {"x": inputs.REAL}
 _XY = {"x": inputs.REAL, "y": inputs.REAL}
@@ -37,7 +37,20 @@ RECORDS = (
     Record("log1mexp", elementwise.log1mexp, "entry", {"x": inputs.NEGATIVE}),
     Record("softplus", elementwise.softplus, "entry", _X),
     Record("log_sigmoid", elementwise.log_sigmoid, "entry", _X),
+    Record("log_softplus", elementwise.log_softplus, "entry", _X),
+    Record("inverse_softplus", elementwise.inverse_softplus, "entry", {"x": inputs.POSITIVE}),
+    Record("log_cosh", elementwise.log_cosh, "entry", _X),
     Record("logaddexp", elementwise.logaddexp, "entry", _XY),
     Record("logsubexp", elementwise.logsubexp, "entry", _XY),
     Record("sqrt", elementwise.sqrt, "entry", {"x": inputs.POSITIVE}),
+    Record("atan2", elementwise.atan2, "entry", {"y": inputs.REAL, "x": inputs.REAL}),
+    Record(
+        "kl_estimate",
+        elementwise.kl_estimate,
+        "entry",
+        {"log_p": inputs.REAL, "log_q": inputs.REAL},
+        (PLAIN, MASKED),
+        widens=True,
+        never_negative=True,
+    ),
 )

@@ -44,10 +44,36 @@ RECORDS = (
             _WEIGHTED_MEAN,
             _SUMMED,
             _BAD_LABELS,
+            Variant(
+                "indices, focal, temperature by row",
+                {"focal_gamma": 0.5, **_UNREDUCED},
+                (inputs.labels, inputs.temperatures),
+                also_by=("temperature",),
+            ),
+            Variant(
+                "probabilities, focal, temperature 0.7",
+                {"focal_gamma": 2.0, "temperature": 0.7, **_SMOOTHED, **_UNREDUCED},
+                (inputs.soft_labels, inputs.mask),
+                also_by=("target",),
+            ),
         ),
         positional=("logits", "target"),
         never_negative=True,
         splits=True,
+    ),
+    _loss(
+        "log_prob",
+        losses.log_prob,
+        operands=_LOGITS,
+        variants=(
+            Variant(extras=(inputs.indices,)),
+            Variant(
+                "where, temperature by row",
+                extras=(inputs.indices, inputs.mask, inputs.temperatures),
+                also_by=("temperature",),
+            ),
+        ),
+        positional=("logits", "index"),
     ),
     _loss(
         "nll_loss",
@@ -64,6 +90,8 @@ RECORDS = (
         (
             Variant("unreduced", _UNREDUCED),
             Variant("weighted mean", {"reduction": "mean"}, (inputs.sample_weights,)),
+            Variant("pos_weight", _UNREDUCED, (inputs.positive_weights,), also_by=("pos_weight",)),
+            Variant("focal", {"focal_gamma": 0.5, **_UNREDUCED}),
         ),
         widens=True,
         never_negative=True,

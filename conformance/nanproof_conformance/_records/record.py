@@ -26,6 +26,8 @@ class Variant:
     mixes_dtypes: bool = False
     #: The mode of `nanproof.checks` to call it under.
     checks: Checks = "eager"
+    #: The domain of every operand, if not the record's.
+    domain: Domain | None = None
 
 
 @dataclass(frozen=True)
@@ -49,6 +51,8 @@ class Record:
     keepdims: bool = False
     #: Whether it is checked on arrays that are split between devices.
     splits: bool = False
+    #: Whether the place of an entry in its row matters, so that no row is made by repeating some.
+    ordered: bool = False
 
     @property
     def parameters(self) -> tuple[str, ...]:

@@ -1,23 +1,31 @@
 """The records of the vector functions and the statistics."""
 
-from .. import _inputs as inputs
-from .._oracle import vectors
-from .record import PLAIN, Record, Variant
+from functools import partial
 
+from .. import _inputs as inputs
+from .._oracle import statistics, vectors
+from .record import MASKED, PLAIN, Record, Variant
+
+_VECTOR, _SERIES = {"x": inputs.VECTOR}, {"x": inputs.SERIES}
 _VECTORS = {"a": inputs.PAIRED_VECTOR, "b": inputs.PAIRED_VECTOR}
+_EITHER = (PLAIN, MASKED)
+_CORRECTED = (PLAIN, Variant("where, correction 1", {"correction": 1}, (inputs.mask,)))
+_WITH_EPS = Variant("where, eps", {"eps": 2.0**-16}, (inputs.mask,))
+_WEIGHTED = Variant(
+    "where, weights", {}, (inputs.weights, inputs.mask), ("weights",), reshaped=True
+)
+_statistic = partial(Record, form="total", operands=_SERIES, keepdims=True)
 
 
 RECORDS = (
-    Record("norm", vectors.norm, "total", {"x": inputs.VECTOR}, keepdims=True),
-    Record("normalize", vectors.normalize, "row", {"x": inputs.VECTOR}),
-    Record(
-        "std",
-        vectors.std,
-        "total",
-        {"x": inputs.SERIES},
-        (PLAIN, Variant("correction 1", {"correction": 1})),
-        keepdims=True,
-    ),
-    Record("cosine_similarity", vectors.cosine_similarity, "total", _VECTORS),
-    Record("angle", vectors.angle, "total", _VECTORS),
+    Record("norm", vectors.norm, "total", _VECTOR, _EITHER, keepdims=True),
+    Record("normalize", vectors.normalize, "row", _VECTOR, _EITHER),
+    Record("cosine_similarity", vectors.cosine_similarity, "total", _VECTORS, _EITHER),
+    Record("angle", vectors.angle, "total", _VECTORS, _EITHER),
+    _statistic("sum", statistics.total, variants=_EITHER),
+    _statistic("mean", statistics.mean, variants=(*_EITHER, _WEIGHTED)),
+    _statistic("var", statistics.var, variants=_CORRECTED, never_negative=True),
+    _statistic("std", statistics.std, variants=_CORRECTED),
+    Record("standardize", statistics.standardize, "row", _SERIES, (*_CORRECTED, _WITH_EPS)),
+    Record("rms_normalize", statistics.rms_normalize, "row", _VECTOR, (PLAIN, _WITH_EPS)),
 )

@@ -15,6 +15,8 @@ from nanproof._core.host import host_array, refuse
 from nanproof._core.typing import Array, ArrayLike, Axis, Shape
 
 _NUMBERS = (float, int, np.floating, np.integer)
+# The options that are numbers, each with the value at which it does nothing.
+_NEUTRAL = {"temperature": 1.0, "eps": 0.0, "focal_gamma": 0.0, "label_smoothing": 0.0}
 
 
 class Arguments:
@@ -132,6 +134,32 @@ class Arguments:
         check_broadcasts_to("where", self.backend.shape(mask), shape)
         return mask
 
+    def option(self, name: str, shape: Shape | None, axes: tuple[int, ...] | None) -> ArrayLike:
+        """An option of a function of rows, as its op takes it; None where it does nothing."""
+        if name == "where":
+            return self.mask(shape)
+        if name == "temperature":
+            return self.temperature(shape, axes)
+        return self.scalar(name) if name in _NEUTRAL else self.weights(name, shape)
+
+    def weights(self, name: str, shape: Shape | None) -> Array | None:
+        """An optional float array that broadcasts to the input."""
+        weights = self.optional_floats(name)
+        if weights is not None:
+            check_broadcasts_to(name, self.backend.shape(weights), shape)
+        return weights
+
+    def scalar(self, name: str) -> ArrayLike:
+        """An option that is a number of at least 0, or a 0-d array; None for the number 0."""
+        given = self._given[name]
+        if name not in self._native and not isinstance(given, np.ndarray):
+            highest = 1 if name == "label_smoothing" else LARGEST[self.working]
+            return check_number(name, given, 0, highest) or None
+        array = self.floats(name)
+        if shape := self.backend.shape(array):
+            raise ValueError(f"`{name}` has shape {shape}; it must be a number or a 0-d array.")
+        return array
+
     def temperature(self, shape: Shape | None, axes: tuple[int, ...] | None) -> Array | None:
         """The `temperature` option; None where it is the number 1."""
         given = self._given["temperature"]
@@ -170,6 +198,19 @@ def plain_operands(
         if not (alike and backend.same_shape(first, other)):
             return None
     return (backend, dtype) if dtype else None
+
+
+def plain_options(options: Mapping[str, ArrayLike]) -> list[float | None] | None:
+    """Options as `Arguments.option` gives them, if they need no checks."""
+    found: list[float | None] = []
+    for name, value in options.items():
+        if type(value) is float and name in _NEUTRAL and 0 <= value <= 1:
+            found.append(None if value == _NEUTRAL[name] else value)
+        elif value is None and name not in _NEUTRAL:
+            found.append(None)
+        else:
+            return None
+    return found
 
 
 def is_number(value: object) -> bool:

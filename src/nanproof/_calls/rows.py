@@ -3,7 +3,7 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from nanproof._calls.arguments import Arguments, check_axes, plain_operands
+from nanproof._calls.arguments import Arguments, check_axes, plain_operands, plain_options
 from nanproof._core.backend import Backend, is_python_number
 from nanproof._core.dtypes import working
 from nanproof._core.op import Op, Task
@@ -29,34 +29,30 @@ def over_rows(
     *,
     keepdims: bool = False,
     widen: bool = False,
-    numbers: Sequence[float] = (),
+    numbers: Sequence[float | None] = (),
     **options: ArrayLike,
 ) -> ArrayT:
     """Check the arguments of a function of one or two arrays of rows, and run its op.
 
-    The op takes the operands, then the `options` (`where`, `temperature` or both), then `numbers`.
+    The op takes the operands, then the `options` in their order, then `numbers`.
     With `widen`, halves give float32.
     """
     arrays: list[Any] = list(operands.values())
-    temperature = options.get("temperature", 1.0)
     # The commonest call needs few checks, and on small arrays they are most of its cost.
     if (
         type(axis) is int
         and axis == -1
-        and options.get("where") is None
-        and type(temperature) is float
-        and temperature == 1
+        and (settings := plain_options(options)) is not None
         and (plain := plain_operands(arrays))
     ):
         (backend, dtype), axes = plain, (-1,)
-        arrays += [None] * len(options)
+        arrays += settings
     else:
         given = Arguments(operands, **options)
         backend, dtype, arrays = given.backend, given.dtype, given.broadcast(*operands)
         shape = backend.shape(arrays[0])
         axes = check_axes(axis, shape)  # type: ignore[assignment]
-        arrays += [given.mask(shape)] if "where" in options else []
-        arrays += [given.temperature(shape, axes)] if "temperature" in options else []
+        arrays += [given.option(name, shape, axes) for name in options]
     dtype = working(dtype) if widen else dtype
     result: ArrayT = map_rows(backend, op, dtype, [*arrays, *numbers], axes, keepdims=keepdims)
     return result

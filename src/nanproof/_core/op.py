@@ -22,7 +22,8 @@ class Op:
     in_graphs : whether the closed form also takes fewer passes as TensorFlow operations
     lean_form : the value and gradient in a few in-place steps, for devices that have no kernel
     composite : whether all its work on whole rows is done by other ops, which it applies
-    planner : what plans the launches of an op whose kernels are not derived
+    planner : what plans the launches of an op whose kernels are not derived; given the incoming
+        gradient too, those of the first array's gradient
     native : given a backend, its route to the framework's own fused operation, if it has one
     """
 

@@ -31,6 +31,11 @@ def exp_remainder(x: Any, dtype: str) -> Any:
     return x * x * polynomial(x, EXP_REMAINDER[dtype])
 
 
+def cosh_remainder(x: Any, dtype: str) -> Any:
+    """`cosh(x) - 1` for `|x| <= 1`, to the precision of `dtype`."""
+    return x * x * polynomial(x * x, EXP_REMAINDER[dtype][::2])
+
+
 def atan_near_zero(x: Any, dtype: str) -> Any:
     """`atan(x)` for `|x| <= tan(pi / 8)`, to the precision of `dtype`."""
     return x * polynomial(x * x, _ATAN[dtype])

@@ -6,11 +6,22 @@ is found by index: `x == max(x)` is wrong at ties, and unreliable once a compile
 """
 
 import math
+from typing import Protocol
 
 from nanproof._core.backend import Backend
 from nanproof._core.dtypes import LOWEST_EXPONENT, SMALLEST_NORMAL
 from nanproof._core.typing import Array
 from nanproof._formulas.guards import relative_change, zero_unless_nan
+
+
+class RowOperations(Protocol):
+    """What says which entries make a row: a `Backend`, or `Segments`."""
+
+    def argmax(self, array: Array) -> Array: ...
+    def one_at(self, index: Array, like: Array) -> Array: ...
+    def sum(self, array: Array) -> Array: ...
+    def any(self, array: Array) -> Array: ...
+    def may_be_empty(self, array: Array) -> bool: ...
 
 
 class Totals:
@@ -54,18 +65,23 @@ class Categorical:
     """
 
     def __init__(
-        self, backend: Backend, logits: Array, mask: Array | None, temperature: Array | None = None
+        self,
+        backend: Backend,
+        logits: Array,
+        mask: Array | None,
+        temperature: Array | None = None,
+        rows: RowOperations | None = None,
     ) -> None:
-        xp = backend.xp
+        xp, rows = backend.xp, backend if rows is None else rows
         self._backend, self._mask = backend, mask
         x = logits if mask is None else xp.where(mask, logits, -math.inf)
         dtype = backend.dtype_of(x)
 
-        self.top_index = backend.argmax(backend.stop_gradient(x))
-        self._is_top = backend.one_at(self.top_index, x)
-        top = backend.sum(xp.where(self._is_top, x, 0.0))
-        if backend.may_be_empty(x):
-            top = xp.where(backend.any(self._is_top), top, -math.inf)
+        self.top_index = rows.argmax(backend.stop_gradient(x))
+        self._is_top = rows.one_at(self.top_index, x)
+        top = rows.sum(xp.where(self._is_top, x, 0.0))
+        if rows.may_be_empty(x):
+            top = xp.where(rows.any(self._is_top), top, -math.inf)
         self.peak = backend.stop_gradient(top)
 
         # In a frozen row the largest entries share the mass, and nothing has a derivative.
@@ -86,7 +102,7 @@ class Categorical:
         skipped = self._is_top | self._weightless
         self._logs = xp.where(skipped, 0.0, self.shifted)
         self._weights = xp.where(skipped, 0.0, xp.exp(self._logs))
-        self.totals = Totals(backend, backend.sum(self._weights), log_top)
+        self.totals = Totals(backend, rows.sum(self._weights), log_top)
 
     def _shift(self, x: Array) -> tuple[Array, Array]:
         backend, xp = self._backend, self._backend.xp
@@ -135,6 +151,9 @@ class Categorical:
         at_top = xp.equal(index, self.top_index)
         live = xp.where(at_top, totals.top_nll(), totals.log_total - shifted)
         return xp.where(xp.isinf(shifted), -self._dead_log_prob(), live)
+
+    def log_normalizer(self) -> Array:
+        return self.peak + self.totals.log_total
 
     def entropy(self) -> Array:
         return self.totals.entropy(self._backend.sum(self._weights * self._logs))

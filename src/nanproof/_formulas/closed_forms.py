@@ -174,9 +174,11 @@ def kl_divergence_from_logits(
     return ClosedForm(value, gradients)
 
 
-def nll_of_class(dtype: str, logits: Node, mask: Option, index: Node, counts: Node) -> ClosedForm:
+def nll_of_class(
+    dtype: str, logits: Node, mask: Option, temperature: Option, index: Node, counts: Node
+) -> ClosedForm:
     """With one target class, the gradient needs no sum over the row."""
-    rows = _Rows(dtype, logits, mask, None)
+    rows = _Rows(dtype, logits, mask, temperature)
     shifted = pick(rows.shifted, index)
     nll = where(counts, rows.log_total - shifted, math.inf)
 

@@ -11,6 +11,28 @@ from nanproof._core.dtypes import LARGEST, SMALLEST_NORMAL
 from nanproof._core.typing import Array
 
 
+def masked(backend: Backend, x: Array, mask: Array | None, fill: float = 0.0) -> Array:
+    return x if mask is None else backend.xp.where(mask, x, fill)
+
+
+def is_bad_weight(weight: Array) -> Array:
+    return (weight < 0) | (weight >= math.inf)
+
+
+def nan_if_bad(backend: Backend, weight: Array) -> Array:
+    return backend.xp.where(is_bad_weight(weight), math.nan, weight)
+
+
+def larger(backend: Backend, a: Array, b: Array) -> Array:
+    """`a`, unless `b` is larger."""
+    return backend.xp.where(b > a, b, a)
+
+
+def magnitude(backend: Backend, x: Array) -> Array:
+    """`abs(x)`, whose slope at 0 is 1 on every framework."""
+    return backend.xp.where(x < 0, -x, x)
+
+
 def stop_where(backend: Backend, condition: Array, x: Array) -> Array:
     """`x`, with no derivative where `condition` is true."""
     return backend.xp.where(condition, backend.stop_gradient(x), x)

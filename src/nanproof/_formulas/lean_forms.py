@@ -31,7 +31,7 @@ class LeanForm:
 
         self._torch, self._dtype, self._wide = torch, dtype, getattr(torch, working(dtype))
         self._logits, self._mask, *self._options = arrays
-        self._temperature = self._options[0] if len(self._options) == 1 else None
+        self._temperature = self._options[0] if self._options else None
         self._totals = totals
         if self._temperature is not None:
             self._cold = self._temperature < SMALLEST_NORMAL[working(dtype)]
@@ -173,17 +173,17 @@ class Entropy(LeanForm):
 
 class NllOfClass(LeanForm):
     def _nll(self, at_target: Array, rest: Array) -> Array:
-        return (rest.log1p() - at_target).masked_fill_(~self._options[1], inf)
+        return (rest.log1p() - at_target).masked_fill_(~self._options[2], inf)
 
     def value(self, out: Array) -> Totals:
         shifted = self._shifted()
-        at_target = shifted.gather(-1, self._options[0].long())
+        at_target = shifted.gather(-1, self._options[1].long())
         totals = self._add_up(shifted.exp_())
         out.copy_(self._nll(at_target, totals.rest))
         return totals
 
     def gradient(self, incoming: Array, out: Array) -> None:
-        shifted, index, total = self._shifted(out), self._options[0].long(), 1 + self._rest
+        shifted, index, total = self._shifted(out), self._options[1].long(), 1 + self._rest
         at_target = shifted.gather(-1, index)
         still = self._still(shifted, self._nll(at_target, self._rest).isinf())
         own = (-self._rest / total).where(index == self._top, at_target.exp() / total - 1)

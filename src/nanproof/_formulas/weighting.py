@@ -7,15 +7,7 @@ from nanproof._core.backend import Backend
 from nanproof._core.dtypes import SMALLEST_NORMAL
 from nanproof._core.op import op
 from nanproof._core.typing import Array
-from nanproof._formulas.guards import product, rescaling
-
-
-def is_bad_weight(weight: Array) -> Array:
-    return (weight < 0) | (weight >= math.inf)
-
-
-def _nan_if_bad(backend: Backend, weight: Array) -> Array:
-    return backend.xp.where(is_bad_weight(weight), math.nan, weight)
+from nanproof._formulas.guards import nan_if_bad, product, rescaling
 
 
 def masked_target(backend: Backend, target: Array, mask: Array | None) -> Array:
@@ -68,7 +60,7 @@ def _target_mass(
     scale: Array | None,
 ) -> Array:
     """Each row's class-weighted sum of probabilities; NaN if one is out of range."""
-    mass = _nan_if_bad(backend, masked_target(backend, probs, mask))
+    mass = nan_if_bad(backend, masked_target(backend, probs, mask))
     return backend.sum(class_terms(backend, mass, class_weight, scale))
 
 
@@ -117,8 +109,11 @@ class ClassTargets(Counted):
             sound = backend.is_index(labels, scores)
             self.index = xp.where(sound, labels, 0)
             ignored = None if ignore_index is None else xp.equal(labels, ignore_index)
+        if mask is not None:
+            padding = ~backend.any(backend.broadcast_pair(mask, scores)[0])
+            ignored = padding if ignored is None else ignored | padding
         if class_weight is not None:
-            self.class_weight = _nan_if_bad(backend, class_weight)
+            self.class_weight = nan_if_bad(backend, class_weight)
             if labels is not None:
                 self.mass = xp.where(sound, backend.look_up(self.class_weight, self.index), 1.0)
             if reduction == "mean":

@@ -1,16 +1,17 @@
 """Losses in which each entry is a yes or a no of its own."""
 
-from nanproof._calls.arguments import Arguments, check_choice, plain_operands
+from nanproof._calls.arguments import Arguments, check_choice, plain_operands, plain_options
 from nanproof._calls.checks import Fault, checked
 from nanproof._calls.dispatch import public
 from nanproof._core.backend import Backend
 from nanproof._core.dtypes import working
 from nanproof._core.op import Task, op
 from nanproof._core.typing import Array, ArrayLike, ArrayT, MixedInput
-from nanproof._formulas.guards import gated_product, stop_where
+from nanproof._formulas.focus import focused
+from nanproof._formulas.guards import gated_product, is_bad_weight, product, stop_where
 from nanproof._formulas.weighting import Counted, mean_of_entries
 from nanproof._functions import targets
-from nanproof._functions.logarithms import softplus_excess
+from nanproof._functions.softplus import softplus_excess
 
 
 @public
@@ -19,6 +20,8 @@ def sigmoid_cross_entropy(
     target: MixedInput[ArrayT],
     *,
     sample_weight: ArrayLike = None,
+    pos_weight: ArrayLike = None,
+    focal_gamma: ArrayLike = 0.0,
     reduction: targets.Reduction = "mean",
 ) -> ArrayT:
     """Compute ``-target * log_sigmoid(logits) - (1 - target) * log_sigmoid(-logits)``, and reduce.
@@ -32,6 +35,11 @@ def sigmoid_cross_entropy(
         Probabilities in [0, 1]: a scalar, or an array with the rank of `logits`.
     sample_weight : array_like, optional
         A scalar, or an array with the rank of `logits`. An entry of weight 0 is excluded.
+    pos_weight : array_like, optional
+        Broadcasts to `logits`, so one weight a class goes with the last axis. It multiplies the
+        first, positive term.
+    focal_gamma : number or 0-d array
+        At least 0. Each term is multiplied by ``(1 - its probability) ** focal_gamma``.
     reduction : {"mean", "sum", "none"}
         ``"mean"`` divides by the sum of the broadcast `sample_weight`, and is 0 if that is.
 
@@ -47,6 +55,10 @@ def sigmoid_cross_entropy(
         For a target outside [0, 1], or a negative weight. Compiled code makes that entry's loss
         NaN instead; see `checks`.
 
+    References
+    ----------
+    Lin, Goyal, Girshick, He and Dollár, "Focal loss for dense object detection", ICCV 2017.
+
     Examples
     --------
     >>> nf.sigmoid_cross_entropy([np.inf, 0.0], [1.0, 1.0], reduction="none").round(4)
@@ -56,43 +68,83 @@ def sigmoid_cross_entropy(
     x: Array = logits
     probs: Array = target
     weight = None
-    if sample_weight is None and (plain := plain_operands([logits, target])):
+    options = {"pos_weight": pos_weight, "focal_gamma": focal_gamma}
+    settings: list[ArrayLike] | None = plain_options(options)
+    if settings and sample_weight is None and (plain := plain_operands([logits, target])):
         backend, dtype = plain
     else:
-        given = Arguments({"logits": logits, "target": target}, sample_weight=sample_weight)
+        given = Arguments(
+            {"logits": logits, "target": target}, sample_weight=sample_weight, **options
+        )
         backend, dtype = given.backend, given.dtype
         x, probs = given.floats("logits"), given.floats("target")
         targets.check_fits_loss("target", backend.shape(probs), backend.shape(x))
         weight = targets.checked_sample_weight(given, backend.shape(x))
+        settings = [given.option(name, backend.shape(x), None) for name in options]
     task = Task(
         _sigmoid_cross_entropy, working(dtype), options=(reduction,), scalar=reduction != "none"
     )
-    loss = backend.run(task, [x, probs, weight])
+    loss = backend.run(task, [x, probs, weight, *settings])
 
     def faults() -> list[Fault]:
         shown = backend.broadcast_pair(probs, x)[0]
-        bad = ((shown < 0) | (shown > 1)) & _entries(backend, shown, weight).invalid
+        invalid = _entries(backend, shown, weight, settings[0]).invalid
+        bad = ((shown < 0) | (shown > 1)) & invalid
         found = [Fault("target", "a probability must be in [0, 1]", bad, shown)]
         if weight is not None:
             found.append(targets.weight_fault(backend, "sample_weight", weight))
+        if settings[0] is not None:
+            found.append(targets.weight_fault(backend, "pos_weight", settings[0], invalid))
         return found
 
     result: ArrayT = backend.finish(checked(backend, loss, lambda: backend.has_nan(loss), faults))
     return result
 
 
-def _entries(backend: Backend, probs: Array, sample_weight: Array | None) -> Counted:
-    return Counted(backend, (probs >= 0) & (probs <= 1), None, [sample_weight])
+def _entries(
+    backend: Backend, probs: Array, sample_weight: Array | None, pos_weight: Array | None
+) -> Counted:
+    sound = (probs >= 0) & (probs <= 1)
+    if pos_weight is not None:
+        sound = sound & ~is_bad_weight(pos_weight)
+    return Counted(backend, sound, None, [sample_weight])
+
+
+def _two_terms(
+    backend: Backend, x: Array, t: Array, pos_weight: Array | None, gamma: Array | None
+) -> Array:
+    xp, excess = backend.xp, softplus_excess(backend, x)
+    of_yes, of_no = xp.where(x > 0, 0.0, -x) + excess, xp.where(x > 0, x, 0.0) + excess
+    if gamma is not None:
+        of_yes, of_no = (
+            focused(backend, of_yes, -of_no, gamma),
+            focused(backend, of_no, -of_yes, gamma),
+        )
+    yes = t if pos_weight is None else product(backend, t, pos_weight)
+    return gated_product(backend, of_yes, yes) + gated_product(backend, of_no, 1.0 - t)
 
 
 @op("elementwise")
 def _sigmoid_cross_entropy(
-    backend: Backend, logits: Array, probs: Array, sample_weight: Array | None, reduction: str
+    backend: Backend,
+    logits: Array,
+    probs: Array,
+    sample_weight: Array | None,
+    pos_weight: Array | None,
+    gamma: Array | None,
+    reduction: str,
 ) -> Array:
-    xp, entries = backend.xp, _entries(backend, probs, sample_weight)
+    xp, entries = backend.xp, _entries(backend, probs, sample_weight, pos_weight)
     x, t = xp.where(entries.counts, logits, 0.0), xp.where(entries.counts, probs, 0.0)
-    linear = gated_product(backend, x, xp.where(x > 0, 1.0 - t, -t))
-    losses = entries.settled(stop_where(backend, xp.isinf(x), linear + softplus_excess(backend, x)))
+    if pos_weight is None and gamma is None:
+        # The terms share their curved part, so this takes half the work.
+        losses = gated_product(backend, x, xp.where(x > 0, 1.0 - t, -t)) + softplus_excess(
+            backend, x
+        )
+    else:
+        pos_weight = None if pos_weight is None else entries.weights(pos_weight)
+        losses = _two_terms(backend, x, t, pos_weight, gamma)
+    losses = entries.settled(stop_where(backend, xp.isinf(x) | xp.isinf(losses), losses))
     if reduction == "mean":
         return mean_of_entries(backend, entries, losses, sample_weight)
     return entries.summed(losses, sample_weight, reduction)

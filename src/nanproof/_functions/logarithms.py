@@ -107,71 +107,6 @@ def _log1mexp(backend: Backend, x: Array) -> Array:
 
 
 @public
-def softplus(x: Input[ArrayT]) -> ArrayT:
-    """Compute ``log(1 + exp(x))``.
-
-    It tends to ``exp(x)`` on the left and to `x` on the right, and neither overflows nor rounds to
-    0 on the way. An infinite `x` gets gradient 0.
-
-    Returns
-    -------
-    array
-        Of the shape and dtype of `x`.
-
-    References
-    ----------
-    Mächler, "Accurately computing log(1 - exp(-|a|))", vignette of the R package Rmpfr, 2012.
-
-    Examples
-    --------
-    >>> nf.softplus([-50.0, 1000.0])
-    array([1.92874985e-22, 1.00000000e+03])
-    """
-    return elementwise(_softplus, x=x)
-
-
-def softplus_excess(backend: Backend, x: Array) -> Array:
-    """`softplus(x) - where(x > 0, x, 0)`. Both parts take one side at 0, so their slopes add up."""
-    return backend.apply(_log1p_exp, backend.xp.where(x > 0, -x, x))
-
-
-@op("elementwise", closed_form=closed_forms.log1p_exp)
-def _log1p_exp(backend: Backend, x: Array) -> Array:
-    """For `x <= 0`."""
-    return backend.xp.log1p(backend.xp.exp(x))
-
-
-@op("elementwise")
-def _softplus(backend: Backend, x: Array) -> Array:
-    xp = backend.xp
-    return stop_where(backend, xp.isinf(x), xp.where(x > 0, x, 0.0) + softplus_excess(backend, x))
-
-
-@public
-def log_sigmoid(x: Input[ArrayT]) -> ArrayT:
-    """Compute ``-log(1 + exp(-x))``, the logarithm of the logistic function.
-
-    It is ``-softplus(-x)``, and as accurate in both tails. An infinite `x` gets gradient 0.
-
-    Returns
-    -------
-    array
-        Of the shape and dtype of `x`.
-
-    Examples
-    --------
-    >>> nf.log_sigmoid([-1000.0, 50.0])
-    array([-1.00000000e+03, -1.92874985e-22])
-    """
-    return elementwise(_log_sigmoid, x=x)
-
-
-@op("elementwise")
-def _log_sigmoid(backend: Backend, x: Array) -> Array:
-    return 0.0 - backend.apply(_softplus, -x)
-
-
-@public
 def logaddexp(x: MixedInput[ArrayT], y: MixedInput[ArrayT]) -> ArrayT:
     """Compute ``log(exp(x) + exp(y))``.
 
@@ -188,6 +123,12 @@ def logaddexp(x: MixedInput[ArrayT], y: MixedInput[ArrayT]) -> ArrayT:
     array([1000.6931,      -inf])
     """
     return elementwise(_logaddexp, x=x, y=y)
+
+
+@op("elementwise", closed_form=closed_forms.log1p_exp)
+def _log1p_exp(backend: Backend, x: Array) -> Array:
+    """For `x <= 0`."""
+    return backend.xp.log1p(backend.xp.exp(x))
 
 
 @op("elementwise")

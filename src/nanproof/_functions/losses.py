@@ -1,18 +1,18 @@
 """Losses over an axis of classes. Each op takes the labels and weights, and reduces too."""
 
 import math
+from typing import Any
 
-from nanproof._calls.arguments import (
-    check_number,
-)
 from nanproof._calls.dispatch import public
 from nanproof._core.backend import Backend
 from nanproof._core.op import op
 from nanproof._core.typing import Array, ArrayLike, ArrayT, Input
 from nanproof._formulas import closed_forms, lean_forms
 from nanproof._formulas.categorical import Categorical
-from nanproof._formulas.guards import gated_product, product, stop_at_infinity
+from nanproof._formulas.focus import focused
+from nanproof._formulas.guards import gated_product, nan_if_bad, product, stop_at_infinity
 from nanproof._formulas.weighting import ClassTargets, class_terms, masked_target
+from nanproof._functions.logarithms import _log1mexp
 from nanproof._functions.softmax import _log_softmax
 from nanproof._functions.targets import ClassRows, Reduction
 
@@ -27,13 +27,16 @@ def cross_entropy(
     ignore_index: int | None = -100,
     class_weight: ArrayLike = None,
     sample_weight: ArrayLike = None,
-    label_smoothing: float = 0.0,
+    label_smoothing: ArrayLike = 0.0,
+    temperature: ArrayLike = 1.0,
+    focal_gamma: ArrayLike = 0.0,
     reduction: Reduction = "mean",
 ) -> ArrayT:
     """Compute ``-sum(class_weight * target * log_softmax(logits))`` for each row, and reduce.
 
-    A row that is ignored or has weight 0 may hold anything, and gets gradient 0. A target on a
-    class that is `-inf` or excluded costs `+inf`, with gradient 0.
+    A row that is ignored, has weight 0 or has every class excluded may hold anything, and gets
+    gradient 0. In any other, a target on a class that is `-inf` or excluded costs `+inf`, with
+    gradient 0.
 
     Parameters
     ----------
@@ -50,8 +53,12 @@ def cross_entropy(
         One weight a class.
     sample_weight : array_like, optional
         A scalar, or an array with the rank of the unreduced loss.
-    label_smoothing : float
+    label_smoothing : number or 0-d array
         The share of the target that is spread evenly over the row's live classes.
+    temperature : number or array_like
+        Divides the logits, in float32 at least. An array has their rank, and size 1 along `axis`.
+    focal_gamma : number or 0-d array
+        At least 0. Each class's term is multiplied by ``(1 - its probability) ** focal_gamma``.
     reduction : {"mean", "sum", "none"}
         ``"mean"`` divides by the rows' total weight, and is 0 if that is.
 
@@ -67,16 +74,24 @@ def cross_entropy(
         For a label that is fractional or out of range, or a negative weight or probability.
         Compiled code makes that row's loss NaN instead; see `checks`.
 
+    References
+    ----------
+    Lin, Goyal, Girshick, He and Dollár, "Focal loss for dense object detection", ICCV 2017.
+
     Examples
     --------
     >>> logits = [[0.0, 0.0, -np.inf], [np.nan, np.nan, np.nan]]  # the second row is padding
     >>> print(nf.cross_entropy(logits, [1, -100]).round(4))
     0.6931
     """
-    smoothing = check_number("label_smoothing", label_smoothing, 0, 1)
     options = {"where": where, "class_weight": class_weight, "sample_weight": sample_weight}
-    rows = ClassRows("logits", logits, target, axis, ignore_index, reduction, options)
-    loss: ArrayT = rows.loss(_cross_entropy, smoothing or None)
+    settings = {
+        "temperature": temperature,
+        "label_smoothing": label_smoothing,
+        "focal_gamma": focal_gamma,
+    }
+    rows = ClassRows("logits", logits, target, axis, ignore_index, reduction, options, settings)
+    loss: ArrayT = rows.loss(_cross_entropy)
     return loss
 
 
@@ -89,7 +104,9 @@ def _cross_entropy(
     probs: Array | None,
     class_weight: Array | None,
     sample_weight: Array | None,
+    temperature: Array | None,
     smoothing: Array | None,
+    gamma: Array | None,
     ignore_index: int | None,
     reduction: str,
 ) -> Array:
@@ -101,14 +118,17 @@ def _cross_entropy(
         reduction=reduction,
         smoothed=smoothing is not None,
     )
+    if temperature is not None:
+        temperature = backend.xp.where(rows.counts, temperature, 1.0)
+    arguments = logits, mask, temperature, rows.index, rows.counts
     if probs is None and smoothing is None:
-        losses = backend.apply(_nll_of_class, logits, mask, rows.index, rows.counts)
+        losses = backend.apply(_nll_of_class, *arguments)
+        if gamma is not None:
+            losses = focused(backend, losses, backend.apply(_log1mexp, -losses), gamma)
         return rows.reduced(_class_weighted(backend, losses, rows.mass))
     weights = rows.class_weight, rows.scale, rows.mass
     return rows.reduced(
-        backend.apply(
-            _nll_of_mixture, logits, mask, rows.index, rows.counts, probs, smoothing, *weights
-        )
+        backend.apply(_nll_of_mixture, *arguments, probs, smoothing, gamma, *weights)
     )
 
 
@@ -119,9 +139,15 @@ def _cross_entropy(
     lean_form=lean_forms.NllOfClass,
 )
 def _nll_of_class(
-    backend: Backend, logits: Array, mask: Array | None, index: Array, counts: Array
+    backend: Backend,
+    logits: Array,
+    mask: Array | None,
+    temperature: Array | None,
+    index: Array,
+    counts: Array,
 ) -> Array:
-    return Categorical(backend, logits, counts if mask is None else mask & counts).nll_at(index)
+    kept = counts if mask is None else mask & counts
+    return Categorical(backend, logits, kept, temperature).nll_at(index)
 
 
 @op("reduction")
@@ -129,10 +155,12 @@ def _nll_of_mixture(
     backend: Backend,
     logits: Array,
     mask: Array | None,
+    temperature: Array | None,
     index: Array | None,
     counts: Array,
     probs: Array | None,
     smoothing: Array | None,
+    gamma: Array | None,
     class_weight: Array | None,
     scale: Array | None,
     mass: Array | None,
@@ -141,7 +169,9 @@ def _nll_of_mixture(
     xp = backend.xp
     # Masked here, so that a NaN shows in every class of its row.
     kept = xp.where(counts if mask is None else mask & counts, logits, -math.inf)
-    log_probs = backend.apply(_log_softmax, kept, None, None)
+    log_probs = backend.apply(_log_softmax, kept, None, temperature)
+    if gamma is not None:
+        log_probs = focused(backend, log_probs, backend.apply(_log1mexp, log_probs), gamma)
     if probs is None:
         losses = _class_weighted(backend, 0.0 - backend.pick(log_probs, index), mass)
     else:
@@ -153,8 +183,10 @@ def _nll_of_mixture(
     classes = backend.sum(live)
     even = live * (1.0 / xp.where(classes > 0, classes, 1.0))
     spread = backend.apply(_expected_nll, log_probs, even, counts, class_weight, scale)
+    smoothing = xp.where(smoothing > 1, math.nan, nan_if_bad(backend, smoothing))
     infinite = xp.isinf(losses)
-    smoothed = (1.0 - smoothing) * xp.where(infinite, 0.0, losses) + smoothing * spread
+    smoothed = (1.0 - smoothing) * xp.where(infinite, 0.0, losses)
+    smoothed = smoothed + gated_product(backend, spread, smoothing)
     return stop_at_infinity(backend, xp.where(infinite, losses, smoothed))
 
 
@@ -175,6 +207,66 @@ def _expected_nll(
 ) -> Array:
     weights = class_terms(backend, backend.xp.where(counts, probs, 0.0), class_weight, scale)
     return stop_at_infinity(backend, 0.0 - backend.sum(gated_product(backend, log_probs, weights)))
+
+
+@public
+def log_prob(
+    logits: Input[ArrayT],
+    index: ArrayLike,
+    axis: int = -1,
+    *,
+    where: ArrayLike = None,
+    temperature: ArrayLike = 1.0,
+    ignore_index: int | None = -100,
+) -> ArrayT:
+    """Compute ``log_softmax(logits / temperature)`` at one class of each row, and not the others.
+
+    A row that is ignored or has every class excluded may hold anything, and gives 0. In any other,
+    a class that is `-inf` or excluded gives `-inf`. Both get gradient 0.
+
+    Parameters
+    ----------
+    logits : array_like
+    index : array_like
+        Class indices, shaped like `logits` less `axis`, or with size 1 along it.
+    axis : int
+        The axis of classes.
+    where : array_like of bool, optional
+        Broadcasts to `logits`. A class where it is false is excluded.
+    temperature : number or array_like
+        Divides the logits, in float32 at least. An array has their rank, and size 1 along `axis`.
+    ignore_index : int or None
+        Rows with this class index are excluded.
+
+    Returns
+    -------
+    array
+        Of the shape of `logits` less `axis`, and its dtype, or float32 for a half.
+
+    Raises
+    ------
+    ValueError
+        For an index that is fractional or out of range. Compiled code gives NaN for that row
+        instead; see `checks`.
+
+    Examples
+    --------
+    >>> nf.log_prob([[0.0, 0.0, -np.inf], [np.nan, np.nan, np.nan]], [1, -100]).round(4)
+    array([-0.6931,  0.    ])
+    """
+    options = {"where": where, "class_weight": None, "sample_weight": None}
+    settings = {"temperature": temperature}
+    rows = ClassRows(
+        "logits", logits, index, axis, ignore_index, "none", options, settings, "index"
+    )
+    result: ArrayT = rows.loss(_log_prob)
+    return result
+
+
+@op("reduction", composite=True)
+def _log_prob(backend: Backend, *arguments: Any) -> Array:
+    *arrays, ignore_index, reduction = arguments
+    return 0.0 - backend.apply(_cross_entropy, *arrays, None, None, ignore_index, reduction)
 
 
 @public
@@ -214,7 +306,7 @@ def nll_loss(
     1.5
     """
     options = {"where": None, "class_weight": class_weight, "sample_weight": sample_weight}
-    rows = ClassRows("log_probs", log_probs, target, axis, ignore_index, reduction, options)
+    rows = ClassRows("log_probs", log_probs, target, axis, ignore_index, reduction, options, {})
     loss: ArrayT = rows.loss(_nll_loss)
     return loss
 

@@ -1,13 +1,18 @@
 """Softmax, its logarithm and its normaliser."""
 
+import math
+from typing import Literal, overload
+
+from nanproof._backends.numpy.backend import NUMPY
 from nanproof._calls.arguments import check_flag
-from nanproof._calls.dispatch import public
+from nanproof._calls.dispatch import backend_of, public
 from nanproof._calls.rows import over_rows
 from nanproof._core.backend import Backend
-from nanproof._core.op import op
+from nanproof._core.op import Op, op
 from nanproof._core.typing import Array, ArrayLike, ArrayT, Axis, Input
 from nanproof._formulas import closed_forms, lean_forms
 from nanproof._formulas.categorical import Categorical
+from nanproof._formulas.signed_sums import SignedSum
 
 
 @public
@@ -99,11 +104,41 @@ def _log_softmax(
     return Categorical(backend, x, mask, temperature).log_probs()
 
 
+@overload
+def logsumexp(
+    x: Input[ArrayT],
+    axis: Axis = -1,
+    *,
+    where: ArrayLike = None,
+    weights: ArrayLike = None,
+    keepdims: bool = False,
+    return_sign: Literal[False] = False,
+) -> ArrayT: ...
+
+
+@overload
+def logsumexp(
+    x: Input[ArrayT],
+    axis: Axis = -1,
+    *,
+    where: ArrayLike = None,
+    weights: ArrayLike = None,
+    keepdims: bool = False,
+    return_sign: Literal[True],
+) -> tuple[ArrayT, ArrayT]: ...
+
+
 @public
 def logsumexp(
-    x: Input[ArrayT], axis: Axis = -1, *, where: ArrayLike = None, keepdims: bool = False
-) -> ArrayT:
-    """Compute ``log(sum(exp(x)))`` along `axis`.
+    x: Input[ArrayT],
+    axis: Axis = -1,
+    *,
+    where: ArrayLike = None,
+    weights: ArrayLike = None,
+    keepdims: bool = False,
+    return_sign: bool = False,
+) -> ArrayT | tuple[ArrayT, ArrayT]:
+    """Compute ``log(sum(weights * exp(x)))`` along `axis`.
 
     A row with nothing above `-inf` gives `-inf`, and one with `+inf` gives that, with gradient 0.
 
@@ -114,13 +149,19 @@ def logsumexp(
         The axes to reduce; None means all.
     where : array_like of bool, optional
         Broadcasts to `x`. An entry where it is false is excluded, and may hold anything.
+    weights : array_like, optional
+        SciPy's ``b``. It broadcasts to `x`, may be negative, and is differentiable. An entry of
+        weight 0 is excluded.
     keepdims : bool
         Keep the reduced axes, with size 1.
+    return_sign : bool
+        Return the logarithm of the sum's magnitude, and its sign. Otherwise a negative sum gives
+        NaN.
 
     Returns
     -------
-    array
-        Of the dtype of `x`, and its shape less `axis`.
+    array, or a pair of them
+        Of the dtype of `x`, and its shape less `axis`. A sign is 1, -1, 0 or NaN, and a constant.
 
     References
     ----------
@@ -131,12 +172,40 @@ def logsumexp(
     --------
     >>> nf.logsumexp([[1000.0, 1000.0], [-np.inf, -np.inf]]).round(4)
     array([1000.6931,      -inf])
+    >>> [float(part) for part in nf.logsumexp([7.0, 7.0], weights=[1, -2], return_sign=True)]
+    [7.0, -1.0]
     """
-    keepdims = check_flag("keepdims", keepdims)
-    return over_rows(_logsumexp, {"x": x}, axis, keepdims=keepdims, where=where)
+    keepdims, return_sign = check_flag("keepdims", keepdims), check_flag("return_sign", return_sign)
+
+    def run(op: Op, **options: ArrayLike) -> ArrayT:
+        return over_rows(op, {"x": x}, axis, keepdims=keepdims, where=where, **options)
+
+    if weights is None:
+        value = run(_logsumexp)
+    else:
+        value = run(_log_magnitude if return_sign else _weighted_logsumexp, weights=weights)
+    if not return_sign:
+        return value
+    sign = run(_sign_of_sum, weights=1.0 if weights is None else weights)
+    return value, (backend_of(sign) or NUMPY).stop_gradient(sign)
 
 
 @op("reduction", closed_form=closed_forms.logsumexp, in_graphs=True, lean_form=lean_forms.LogSumExp)
 def _logsumexp(backend: Backend, x: Array, mask: Array | None) -> Array:
-    rows = Categorical(backend, x, mask)
-    return rows.peak + rows.totals.log_total
+    return Categorical(backend, x, mask).log_normalizer()
+
+
+@op("reduction")
+def _weighted_logsumexp(backend: Backend, x: Array, mask: Array | None, weights: Array) -> Array:
+    total = SignedSum(backend, x, mask, weights)
+    return backend.xp.where(total.sign() < 0, math.nan, total.log_magnitude())
+
+
+@op("reduction")
+def _log_magnitude(backend: Backend, x: Array, mask: Array | None, weights: Array) -> Array:
+    return SignedSum(backend, x, mask, weights).log_magnitude()
+
+
+@op("reduction")
+def _sign_of_sum(backend: Backend, x: Array, mask: Array | None, weights: Array) -> Array:
+    return SignedSum(backend, x, mask, weights).sign()

@@ -11,6 +11,7 @@ from nanproof._calls.arguments import (
     check_real,
     check_static,
     plain_operands,
+    plain_options,
     same_shape,
 )
 from nanproof._calls.checks import Fault, checked
@@ -19,7 +20,8 @@ from nanproof._core.dtypes import FLOATS, working
 from nanproof._core.host import host_array
 from nanproof._core.op import Op, Task, op
 from nanproof._core.typing import Array, ArrayLike, Shape
-from nanproof._formulas.weighting import ClassTargets, is_bad_weight, masked_target
+from nanproof._formulas.guards import is_bad_weight
+from nanproof._formulas.weighting import ClassTargets, masked_target
 
 Reduction: TypeAlias = Literal["mean", "sum", "none"]
 REDUCTIONS = ("mean", "sum", "none")
@@ -45,6 +47,16 @@ def holds_indices(
         f"classes on axis {axis + len(shape)}: class indices need shape {without(shape, axis)}, "
         f"and probabilities {shape}." + (f" It fits another `axis`: pass {hint}." if hint else "")
     )
+
+
+def _check_index(name: str, shape: Shape | None, index: Shape | None, axis: int) -> None:
+    if shape == ():
+        raise ValueError(f"`{name}` is 0-d; it needs an axis of classes.")
+    if shape is not None and index is not None and not _fits_as_indices(shape, index, axis):
+        raise ValueError(
+            f"`index` has shape {index}, which does not fit `{name}` of shape {shape} with classes "
+            f"on axis {axis + len(shape)}: it needs one class a row, shape {without(shape, axis)}."
+        )
 
 
 def without(shape: Shape, axis: int) -> Shape:
@@ -119,7 +131,11 @@ def _invalid_rows(backend: Backend, *arguments: ArrayLike) -> Array:
 
 
 class ClassRows:
-    """The checked arguments of a loss over an axis of classes."""
+    """The checked arguments of a loss over an axis of classes.
+
+    `options` are the mask and the weights. The op takes the `settings` after those, in order. A
+    target that is called `index` can hold only class indices.
+    """
 
     def __init__(
         self,
@@ -130,40 +146,52 @@ class ClassRows:
         ignore_index: int | None,
         reduction: str,
         options: dict[str, ArrayLike],
+        settings: dict[str, ArrayLike],
+        target_name: str = "target",
     ) -> None:
         check_choice("reduction", reduction, REDUCTIONS)
         if ignore_index is not None:
             ignore_index = check_static("ignore_index", ignore_index, -(2**31), 2**31 - 1)
         self._target, self._ignore_index, self._reduction = target, ignore_index, reduction
+        self._target_name = target_name
         self._probs: Array = None
         self._on_host: Array = None
         self._mask = self._class_weight = self._sample_weight = None
         # The commonest call needs few checks, and on small arrays they are most of its cost.
         no_options = options["where"] is options["class_weight"] is options["sample_weight"] is None
         plain = no_options and type(axis) is int and axis == -1 and plain_operands([scores])
-        if plain and plain[0].is_plain(target, "int64", scores.shape[:-1]):
+        numbers = plain_options(settings)
+        if plain and numbers is not None and plain[0].is_plain(target, "int64", scores.shape[:-1]):
+            self._settings: list[ArrayLike] = numbers
             self._backend, self._dtype, self._axis = plain[0], working(plain[1]), -1
             self._scores, self._labels, self._classes = scores, target, scores.shape[-1]
         else:
-            self._check(name, scores, axis, options)
+            self._check(name, scores, axis, options | settings, list(settings))
 
     def _check(
-        self, name: str, scores: ArrayLike, axis: int, options: dict[str, ArrayLike]
+        self,
+        name: str,
+        scores: ArrayLike,
+        axis: int,
+        options: dict[str, ArrayLike],
+        settings: list[str],
     ) -> None:
-        target = self._target
-        given = Arguments({name: scores}, target=target, **options)
+        target, called = self._target, self._target_name
+        given = Arguments({name: scores}, **{called: target}, **options)
         backend, self._scores = given.backend, given.floats(name)
-        shape, (own, dtype) = backend.shape(self._scores), given.form("target")
+        shape, (own, dtype) = backend.shape(self._scores), given.form(called)
         self._axis = axis = check_axis(axis, shape)
         self._labels = None
-        if holds_indices(name, shape, own, dtype, axis):
-            if given.is_on_host("target"):  # so that the device needs no float64
-                self._on_host = host_array("target", target)
-                check_real("target", dtype)
+        if called == "index":
+            _check_index(name, shape, own, axis)
+        if called == "index" or holds_indices(name, shape, own, dtype, axis):
+            if given.is_on_host(called):  # so that the device needs no float64
+                self._on_host = host_array(called, target)
+                check_real(called, dtype)
                 indices = as_indices(NUMPY, self._on_host, self._ignore_index)
-                labels = backend.from_host("target", indices, None, self._scores)
+                labels = backend.from_host(called, indices, None, self._scores)
             else:
-                labels = given.array("target")
+                labels = given.array(called)
             self._labels = self._without_class_axis(backend, labels)
         else:
             given = Arguments({name: scores, "target": target}, **options)
@@ -177,6 +205,7 @@ class ClassRows:
         if options["sample_weight"] is not None:
             rows = None if shape is None else without(shape, axis)
             self._sample_weight = checked_sample_weight(given, rows)
+        self._settings = [given.option(key, shape, (axis,)) for key in settings]
 
     def _without_class_axis(self, backend: Backend, labels: Array) -> Array:
         shape, own = backend.shape(self._scores), backend.shape(labels)
@@ -197,11 +226,11 @@ class ClassRows:
             by_row = backend.with_axis(by_row, axis)
         return [self._scores, self._mask, labels, self._probs, by_class, by_row]
 
-    def loss(self, op: Op, *numbers: float | None) -> Array:
+    def loss(self, op: Op) -> Array:
         backend, scalar = self._backend, self._reduction != "none"
         options = self._ignore_index, self._reduction
         task = Task(op, self._dtype, self._axis, not scalar, options, scalar)
-        loss = backend.run(task, [*self._arrays(), *numbers])
+        loss = backend.run(task, [*self._arrays(), *self._settings])
 
         def symptom() -> bool | None:
             found = backend.has_nan(loss)
@@ -237,4 +266,4 @@ class ClassRows:
                 shown = shown.squeeze(self._axis)
         index = as_indices(backend, self._labels, self._ignore_index)
         has_class = backend.is_index(index, backend.to_last(self._scores, self._axis))
-        return [*found, Fault("target", cause, invalid & ~has_class, shown)]
+        return [*found, Fault(self._target_name, cause, invalid & ~has_class, shown)]

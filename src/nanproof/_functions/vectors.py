@@ -1,17 +1,24 @@
-"""Lengths, directions and spreads, with no overflow or underflow on the way."""
+"""Lengths, directions and angles, with no overflow or underflow on the way."""
 
 import math
 
-from nanproof._calls.arguments import check_flag, check_number
+from nanproof._calls.arguments import check_flag
 from nanproof._calls.dispatch import public
 from nanproof._calls.rows import elementwise, over_rows
 from nanproof._core.backend import Backend
-from nanproof._core.dtypes import LARGEST, SMALLEST_NORMAL
+from nanproof._core.dtypes import SMALLEST_NORMAL
 from nanproof._core.op import op
-from nanproof._core.typing import Array, ArrayT, Axis, Input, MixedInput
+from nanproof._core.typing import Array, ArrayLike, ArrayT, Axis, Input, MixedInput
 from nanproof._formulas import closed_forms
-from nanproof._formulas.guards import is_zero, stop_at_infinity, with_value, zero_unless_nan
-from nanproof._formulas.lengths import MAGNIFICATION, Scaled, largest_magnitude
+from nanproof._formulas.guards import (
+    division_headroom,
+    is_zero,
+    masked,
+    stop_at_infinity,
+    with_value,
+    zero_unless_nan,
+)
+from nanproof._formulas.lengths import MAGNIFICATION, Scaled
 
 
 @public
@@ -41,7 +48,9 @@ def _sqrt(backend: Backend, x: Array) -> Array:
 
 
 @public
-def norm(x: Input[ArrayT], axis: Axis = -1, *, keepdims: bool = False) -> ArrayT:
+def norm(
+    x: Input[ArrayT], axis: Axis = -1, *, where: ArrayLike = None, keepdims: bool = False
+) -> ArrayT:
     """Compute ``sqrt(sum(x * x))`` along `axis`, with no square that overflows or underflows.
 
     A zero vector, and one of infinite length, get gradient 0.
@@ -51,6 +60,8 @@ def norm(x: Input[ArrayT], axis: Axis = -1, *, keepdims: bool = False) -> ArrayT
     x : array_like
     axis : int, tuple of int or None
         The axes to reduce; None means all.
+    where : array_like of bool, optional
+        Broadcasts to the input. An entry where it is false is excluded, and may hold anything.
     keepdims : bool
         Keep the reduced axes, with size 1.
 
@@ -64,11 +75,16 @@ def norm(x: Input[ArrayT], axis: Axis = -1, *, keepdims: bool = False) -> ArrayT
     >>> nf.norm([[3e200, 4e200], [3e-200, 4e-200]])
     array([5.e+200, 5.e-200])
     """
-    return over_rows(_norm, {"x": x}, axis, keepdims=check_flag("keepdims", keepdims))
+    return over_rows(_norm, {"x": x}, axis, keepdims=check_flag("keepdims", keepdims), where=where)
+
+
+@op("reduction")
+def _norm(backend: Backend, x: Array, mask: Array | None) -> Array:
+    return backend.apply(_length, masked(backend, x, mask))
 
 
 @op("reduction", closed_form=closed_forms.norm)
-def _norm(backend: Backend, x: Array) -> Array:
+def _length(backend: Backend, x: Array) -> Array:
     xp, scaled = backend.xp, Scaled(backend, x)
     value = scaled.peak * backend.stop_gradient(scaled.length)
     # |x| - |x0| = (x - x0) . (x + x0) / (|x| + |x0|). Differentiating `peak * length` instead
@@ -81,11 +97,11 @@ def _norm(backend: Backend, x: Array) -> Array:
 
 
 @public
-def normalize(x: Input[ArrayT], axis: Axis = -1) -> ArrayT:
+def normalize(x: Input[ArrayT], axis: Axis = -1, *, where: ArrayLike = None) -> ArrayT:
     """Compute ``x / norm(x)`` along `axis`, with no epsilon.
 
     A zero vector stays zero. A vector with k infinities is ``±1 / sqrt(k)`` there and 0 elsewhere.
-    Both get gradient 0.
+    Both get gradient 0. An entry where `where` is false is excluded, and comes out as 0.
 
     Returns
     -------
@@ -99,79 +115,22 @@ def normalize(x: Input[ArrayT], axis: Axis = -1) -> ArrayT:
            [ 0. ,  0. ],
            [-1. ,  0. ]])
     """
-    return over_rows(_normalize, {"x": x}, axis)
+    return over_rows(_normalize, {"x": x}, axis, where=where)
 
 
 @op("row")
-def _normalize(backend: Backend, x: Array) -> Array:
-    return Scaled(backend, x).direction()
+def _normalize(backend: Backend, x: Array, mask: Array | None) -> Array:
+    return masked(backend, Scaled(backend, masked(backend, x, mask)).direction(), mask)
 
 
 @public
-def std(
-    x: Input[ArrayT], axis: Axis = -1, *, correction: float = 0, keepdims: bool = False
+def cosine_similarity(
+    a: MixedInput[ArrayT], b: MixedInput[ArrayT], axis: Axis = -1, *, where: ArrayLike = None
 ) -> ArrayT:
-    """Compute ``sqrt(sum((x - mean(x)) ** 2) / (n - correction))`` along `axis`.
-
-    An empty or constant row gives 0, with gradient 0. Any other row gives NaN if ``n`` is at most
-    `correction`, and else `+inf` if it holds an infinity.
-
-    Parameters
-    ----------
-    x : array_like
-    axis : int, tuple of int or None
-        The axes to reduce; None means all.
-    correction : number
-        What is taken from the row's length ``n``: 1 for Bessel's correction.
-    keepdims : bool
-        Keep the reduced axes, with size 1.
-
-    Returns
-    -------
-    array
-        Of the dtype of `x`, and its shape less `axis`.
-
-    References
-    ----------
-    Chan, Golub and LeVeque, "Algorithms for computing the sample variance: analysis and
-    recommendations", The American Statistician 37, 1983: the corrected two-pass algorithm.
-
-    Examples
-    --------
-    >>> nf.std([[1e9 + 1, 1e9 + 3], [5.0, 5.0]])
-    array([1., 0.])
-    """
-    numbers = [check_number("correction", correction, 0, LARGEST["float64"])]
-    keepdims = check_flag("keepdims", keepdims)
-    return over_rows(_std, {"x": x}, axis, keepdims=keepdims, numbers=numbers)
-
-
-@op("reduction")
-def _std(backend: Backend, x: Array, correction: Array) -> Array:
-    xp, value = backend.xp, backend.stop_gradient(x)
-    count = backend.sum(xp.ones_like(value))
-    flat = ~(backend.max(value) > -backend.max(-value)) | xp.equal(count, 0.0)
-    peak = largest_magnitude(backend, x)
-    # An exact rescaling, so that neither sums nor differences leave the range.
-    scale = xp.where(
-        peak > 2.0**60, 2.0**-40, xp.where(peak < 2.0**-60, 2.0**40, xp.ones_like(peak))
-    )
-    rows = xp.where(flat | xp.isinf(peak), zero_unless_nan(backend, value), x) * scale
-    divisor = xp.where(flat, 1.0, count)
-    # The second mean removes the rounding error of the first.
-    rows = rows - backend.stop_gradient(backend.sum(rows) / divisor)
-    rows = rows - backend.sum(rows) / divisor
-    freedom = xp.where(flat, 1.0, xp.where(count > correction, count - correction, math.nan))
-    spread = backend.apply(_norm, rows) / xp.sqrt(freedom)
-    spread = xp.where(xp.isinf(peak) & ~flat, backend.stop_gradient(spread) + math.inf, spread)
-    return stop_at_infinity(backend, spread * (1.0 / scale))
-
-
-@public
-def cosine_similarity(a: MixedInput[ArrayT], b: MixedInput[ArrayT], axis: Axis = -1) -> ArrayT:
     """Compute ``sum(normalize(a) * normalize(b))`` along `axis`.
 
-    It never leaves [-1, 1], and is 0, with gradient 0, if either vector is zero.
+    It never leaves [-1, 1], and is 0, with gradient 0, if either vector is zero. An entry where
+    `where` is false is excluded from both.
 
     Returns
     -------
@@ -183,24 +142,26 @@ def cosine_similarity(a: MixedInput[ArrayT], b: MixedInput[ArrayT], axis: Axis =
     >>> nf.cosine_similarity([[1e-200, 0.0], [0.0, 0.0]], [3.0, 4.0])
     array([0.6, 0. ])
     """
-    return over_rows(_cosine_similarity, {"a": a, "b": b}, axis)
+    return over_rows(_cosine_similarity, {"a": a, "b": b}, axis, where=where)
 
 
 @op("reduction")
-def _cosine_similarity(backend: Backend, u: Array, v: Array) -> Array:
+def _cosine_similarity(backend: Backend, u: Array, v: Array, mask: Array | None) -> Array:
     xp = backend.xp
-    cosine = backend.sum(backend.apply(_normalize, u) * backend.apply(_normalize, v))
+    cosine = backend.sum(backend.apply(_normalize, u, mask) * backend.apply(_normalize, v, mask))
     # Rounding can carry the sum past 1, where arccos would be NaN.
     value = backend.stop_gradient(cosine)
     return with_value(backend, xp.where(xp.abs(value) > 1, backend.sign(value), value), cosine)
 
 
 @public
-def angle(a: MixedInput[ArrayT], b: MixedInput[ArrayT], axis: Axis = -1) -> ArrayT:
+def angle(
+    a: MixedInput[ArrayT], b: MixedInput[ArrayT], axis: Axis = -1, *, where: ArrayLike = None
+) -> ArrayT:
     """Compute the angle between `a` and `b`: ``2 * atan2(|u - v|, |u + v|)`` of their directions.
 
     Unlike ``arccos(cosine)``, it is accurate near 0 and pi, and has gradient 0 at them. It is
-    pi / 2 if either vector is zero.
+    pi / 2 if either vector is zero. An entry where `where` is false is excluded from both.
 
     Returns
     -------
@@ -218,13 +179,14 @@ def angle(a: MixedInput[ArrayT], b: MixedInput[ArrayT], axis: Axis = -1) -> Arra
     >>> nf.angle([[1.0, 1e-10], [-1.0, 0.0]], [1.0, 0.0])
     array([1.00000000e-10, 3.14159265e+00])
     """
-    return over_rows(_angle, {"a": a, "b": b}, axis)
+    return over_rows(_angle, {"a": a, "b": b}, axis, where=where)
 
 
 @op("reduction")
-def _angle(backend: Backend, u: Array, v: Array) -> Array:
+def _angle(backend: Backend, u: Array, v: Array, mask: Array | None) -> Array:
     """Kahan's form: twice the angle whose tangent is `|u - v| / |u + v|`, for unit vectors."""
-    xp, first, second = backend.xp, Scaled(backend, u), Scaled(backend, v)
+    xp = backend.xp
+    first, second = (Scaled(backend, masked(backend, x, mask)) for x in (u, v))
     u, v = first.direction(), second.direction()
     # A fused multiply-add rounds only one side of `u - v`, so equal rows need not give 0.
     same = ~backend.any(~xp.equal(first.rows, second.rows))
@@ -232,12 +194,12 @@ def _angle(backend: Backend, u: Array, v: Array) -> Array:
     gap, middle = xp.where(same, 0.0, u - v), xp.where(opposite, 0.0, u + v)
     # The two are at right angles, so whatever `gap` has along `middle` is rounding error.
     apart, along = (
-        backend.apply(_norm, gap - middle * (0.25 * backend.sum(gap * middle))),
-        backend.apply(_norm, middle),
+        backend.apply(_length, gap - middle * (0.25 * backend.sum(gap * middle))),
+        backend.apply(_length, middle),
     )
     zero = first.zero | second.zero
-    between = 2.0 * xp.atan2(apart, xp.where(zero, 1.0, along))
-    sliver = backend.apply(_norm, first.magnified() - second.magnified()) / backend.stop_gradient(
+    between = 2.0 * backend.apply(_atan2, apart, along)
+    sliver = backend.apply(_length, first.magnified() - second.magnified()) / backend.stop_gradient(
         first.length
     )
     tiny = sliver < SMALLEST_NORMAL[backend.dtype_of(sliver)] * MAGNIFICATION**2
@@ -245,3 +207,50 @@ def _angle(backend: Backend, u: Array, v: Array) -> Array:
     return xp.where(
         zero, zero_unless_nan(backend, apart) + math.pi / 2, with_value(backend, value, between)
     )
+
+
+@public
+def atan2(y: MixedInput[ArrayT], x: MixedInput[ArrayT]) -> ArrayT:
+    """Compute the angle of the point ``(x, y)``, in [-pi, pi].
+
+    The values are those of IEEE 754, at signed zeros and infinities too. The gradient is 0 at the
+    origin and where either is infinite, and ``x * x + y * y`` in it never overflows or underflows.
+
+    Returns
+    -------
+    array
+        Of the shape that `y` and `x` broadcast to, and their wider dtype.
+
+    Examples
+    --------
+    >>> nf.atan2([0.0, 1.0], [0.0, -1.0]).round(4)
+    array([0.    , 2.3562])
+    """
+    return elementwise(_atan2, y=y, x=x)
+
+
+@op("elementwise")
+def _atan2(backend: Backend, y: Array, x: Array) -> Array:
+    xp, (y, x) = backend.xp, backend.broadcast_pair(y, x)
+    y0, x0 = backend.stop_gradient(y), backend.stop_gradient(x)
+    steep = xp.abs(y0) > xp.abs(x0)
+    high, low = xp.abs(xp.where(steep, y0, x0)), xp.abs(xp.where(steep, x0, y0))
+    zero, room = is_zero(backend, high), division_headroom(backend, high)
+    divisor = xp.where(zero, 1.0, high * room)
+    ratio = xp.where(xp.isinf(low) & xp.isinf(high), 1.0, low * room / divisor)
+    value = xp.where(steep, math.pi / 2 - xp.atan(ratio), xp.atan(ratio))
+    value = xp.where(_has_minus_sign(x0), math.pi - value, value)
+    value = xp.where(_has_minus_sign(y0), -value, value)
+
+    # The derivatives are those of the angle between the point and where it stands, both scaled.
+    fixed = zero | ~xp.isfinite(high) | xp.isnan(low)
+    divisor = xp.where(fixed, 1.0, divisor)
+    y, x = xp.where(fixed, 0.0, y) * room, xp.where(fixed, 1.0, x) * room
+    v, u = backend.stop_gradient(y) / divisor, backend.stop_gradient(x) / divisor
+    dv, du = (backend.divide(backend.change(each), divisor) for each in (y, x))
+    # Subtracting 0 keeps the sign of -0.0, as adding it would not.
+    return value - (0.0 - xp.atan((u * dv - v * du) / (u * (u + du) + v * (v + dv))))
+
+
+def _has_minus_sign(x: Array) -> Array:
+    return (x < 0) | (1.0 / x < 0)

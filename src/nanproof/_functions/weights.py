@@ -8,16 +8,12 @@ from nanproof._calls.rows import over_rows
 from nanproof._core.backend import Backend
 from nanproof._core.op import op
 from nanproof._core.typing import Array, ArrayT, Axis, Input
-from nanproof._formulas import closed_forms
-from nanproof._formulas.categorical import Totals
-from nanproof._formulas.guards import (
-    division_headroom,
-    is_zero,
-    log_ratio,
-    relative_change,
-    zero_unless_nan,
+from nanproof._formulas.guards import magnitude
+from nanproof._functions.entropies import (
+    _entropy_from_logits,
+    _entropy_in_nats,
+    _normalized_entropy,
 )
-from nanproof._functions.information import _entropy, _entropy_from_logits
 
 
 @public
@@ -54,38 +50,14 @@ def weight_entropy(
     return over_rows(_MODES[mode], {"w": w}, axis, widen=True)
 
 
-def _magnitude(backend: Backend, w: Array) -> Array:
-    return backend.xp.where(w < 0, -w, w)
-
-
-@op("reduction", closed_form=closed_forms.normalized_entropy, in_graphs=True)
-def _normalized_entropy(backend: Backend, w: Array) -> Array:
-    xp = backend.xp
-    size = _magnitude(backend, w)
-    infinite = xp.isinf(size)
-    shared = xp.where(infinite, 1.0, zero_unless_nan(backend, size))
-    size = xp.where(backend.any(infinite), shared, size)
-    size = size * division_headroom(backend, backend.max(backend.stop_gradient(size)))
-
-    is_top = backend.one_at(backend.argmax(backend.stop_gradient(size)), size)
-    top = backend.sum(xp.where(is_top, size, 0.0))
-    top = xp.where(is_zero(backend, top), 1.0, top)
-    peak, skipped = backend.stop_gradient(top), is_top | is_zero(backend, size)
-    weights = backend.divide(xp.where(skipped, 0.0, size), peak)
-    logs = log_ratio(backend, xp.where(skipped, peak, size), peak)
-    return Totals(backend, backend.sum(weights), xp.log1p(relative_change(backend, top))).entropy(
-        backend.sum(weights * logs)
-    )
-
-
 @op("reduction")
 def _abs_entropy(backend: Backend, w: Array) -> Array:
-    return backend.apply(_entropy, _magnitude(backend, w), None)
+    return backend.apply(_entropy_in_nats, magnitude(backend, w))
 
 
 @op("reduction")
 def _positive_entropy(backend: Backend, w: Array) -> Array:
-    return backend.apply(_entropy, w, (w > 0) | backend.xp.isnan(w))
+    return backend.apply(_entropy_in_nats, backend.xp.where(w <= 0, 0.0, w))
 
 
 @op("reduction", composite=True)

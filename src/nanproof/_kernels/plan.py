@@ -76,6 +76,8 @@ def backward_plan(
     """The plan for the gradients of the `wanted` arrays, using what `forward` kept, if given."""
     if reason := _unfit(task, [*layouts, incoming]):
         return reason
+    if task.op.planner is not None:
+        return task.op.planner(task, layouts, incoming)  # type: ignore[no-any-return]
     inputs = (*(layout for layout in layouts if layout is not None), incoming)
     frame = Frame(task, inputs[:-1], incoming)
     recording, known = frame.record(layouts)

@@ -21,23 +21,17 @@ def kind_of(dtype: str) -> Kind:
     return "float" if dtype in FLOATS else "bool" if dtype == "bool" else "long"
 
 
-def _atan2(y: Node, x: Node, dtype: str) -> Node:
-    """For finite operands that are not both 0."""
-    steep = abs(y) > abs(x)
-    low, high = where(steep, abs(x), abs(y)), where(steep, abs(y), abs(x))
-    wide = low > math.tan(math.pi / 8) * high
-    angle = atan_near_zero(where(wide, low - high, low) / where(wide, low + high, high), dtype)
-    angle = where(wide, angle + math.pi / 4, angle)
-    angle = where(steep, math.pi / 2 - angle, angle)
-    angle = where(x < 0.0, math.pi - angle, angle)
-    square = x * x + y * y
-    value = where(y < 0.0, -angle, angle)
-    return with_gradients(value, [y, x], lambda g: (g * x / square, -g * y / square))
+def _atan(x: Node, dtype: str) -> Node:
+    """For `0 <= x <= 1`."""
+    wide = x > math.tan(math.pi / 8)
+    angle = atan_near_zero(where(wide, (x - 1.0) / (x + 1.0), x), dtype)
+    value = where(wide, angle + math.pi / 4, angle)
+    return with_gradients(value, [x], lambda g: [g / (1.0 + x * x)])
 
 
 class Recorder(Backend):
     """Has the operations that formulas use. A new one needs a rule in `autodiff` and the emitters,
-    unless it is made of others, as `atan2` is."""
+    unless it is made of others, as `atan` is."""
 
     name = "graph"
 
@@ -45,7 +39,7 @@ class Recorder(Backend):
         self._dtypes = {"float": dtype, "bool": "bool", "int": "int32", "long": "int64"}
         self.xp = SimpleNamespace(
             abs=abs,
-            atan2=functools.partial(_atan2, dtype=dtype),
+            atan=functools.partial(_atan, dtype=dtype),
             equal=Node.equals,
             exp=graph.exp,
             expand_dims=lambda x, axis: x,

@@ -21,7 +21,7 @@ from nanproof._core.backend import Backend, is_python_number
 from nanproof._core.op import Task
 from nanproof._core.typing import Array, ArrayLike
 
-_SLOTS = 8  # autograd does not follow a list of optional tensors
+_SLOTS = 10  # autograd does not follow a list of optional tensors
 _ARGUMENTS = "str task, int count, " + ", ".join(f"Tensor? array{i}" for i in range(_SLOTS))
 _OPERATIONS = TorchOperations()
 

@@ -43,7 +43,7 @@ def stretch_rule(device: Any) -> StretchRule:
 
 def prepare(plan: Plan, device: Any, like: "Launcher | None") -> "Launcher | str":
     if not all(isinstance(request, Request) for request in plan.requests):
-        return "no Triton kernel ranks or draws classes"
+        return "no Triton kernel sorts, scans or draws"
     if plan.requests[0].working != "float32":
         return "the Triton kernels compute in float32"
     try:

@@ -4,6 +4,7 @@ import ctypes
 import platform
 import struct
 from array import array
+from typing import Any
 
 from numba.core.codegen import get_host_cpu_features
 from numba.core.config import CPU_FEATURES
@@ -11,6 +12,10 @@ from numba.core.config import CPU_FEATURES
 from nanproof._kernels.cpu import job
 from nanproof._kernels.cpu.driver import driver, write_script
 from nanproof._kernels.cpu.launch import write_job
+from nanproof._kernels.cpu.scanner import write_scan_job
+from nanproof._kernels.cpu.scanning import Scan
+from nanproof._kernels.cpu.segmenter import write_segments_job, write_sorting_job
+from nanproof._kernels.cpu.segmenting import EachSegment, Sorting
 from nanproof._kernels.plan import Plan
 from nanproof._kernels.request import Request
 
@@ -33,14 +38,7 @@ class Executable:
     """Ready for any arrays of the plan's layouts."""
 
     def __init__(self, plan: Plan) -> None:
-        self.plan, jobs = plan, []
-        for request in plan.requests:
-            if isinstance(request, Request):
-                jobs.append(write_job(request, plan.inputs))
-            else:
-                from nanproof._kernels.cpu.sampler import write_sampler_job
-
-                jobs.append(write_sampler_job(request, plan.inputs))
+        self.plan, jobs = plan, [_job_for(request, plan) for request in plan.requests]
         self.script = array("q", write_script(jobs))
         self.is_threaded = any(one[job.THREADS_TO_WAKE] > 1 for one in jobs)
         codes = ["d" if a.by_value and a.dtype == "float64" else "q" for a in plan.inputs]
@@ -50,6 +48,20 @@ class Executable:
     def run(self, buffers: list[int | float], thread_limit: int = 1, pool: int = 0) -> None:
         """`buffers` gives each buffer's address, or its value if it is a number."""
         self._drive(self._address, self._pack(*buffers), thread_limit, pool)
+
+
+def _job_for(request: Any, plan: Plan) -> list[int]:
+    if isinstance(request, Request):
+        return write_job(request, plan.inputs)
+    if isinstance(request, Scan):
+        return write_scan_job(request)
+    if isinstance(request, Sorting):
+        return write_sorting_job(request)
+    if isinstance(request, EachSegment):
+        return write_segments_job(request, plan.inputs)
+    from nanproof._kernels.cpu.sampler import write_sampler_job
+
+    return write_sampler_job(request, plan.inputs)
 
 
 def _converts_float16() -> bool:

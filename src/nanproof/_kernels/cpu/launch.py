@@ -49,8 +49,7 @@ def write_job(
     )
     fields = [0] * job.OUTER_SIZES + [*reversed(outer), *[1] * spare]
     fields[job.KERNEL], fields[job.OPERANDS] = kernel.address, len(operands)
-    fields[job.THREADS_TO_WAKE] = max(1, cost * entries // _ENTRIES_TO_WAKE)
-    fields[job.THREADS_TO_START] = max(1, cost * entries // _ENTRIES_TO_START)
+    share_out(fields, cost * entries)
     fields[job.TILES] = math.prod(outer) * line_tiles * request.stretches
     fields[job.CHUNK] = max(1, _CHUNK_ENTRIES // (cost * height * length))
     fields[job.REGIONS] = min(fields[job.THREADS_TO_WAKE], os.cpu_count() or 1)
@@ -58,12 +57,31 @@ def write_job(
     fields[job.STRETCHES], fields[job.LINE_ROWS] = request.stretches, line
     fields[job.LINE_TILES], fields[job.TILE_ROWS] = line_tiles, height
     for operand in operands:
-        place = operand.buffer, operand.offset
         if operand.buffer < len(inputs) and inputs[operand.buffer].by_value:
-            place = job.ARGUMENTS, 8 * operand.buffer
-        fields += [*place, operand.entry_stride, *reversed(operand.batch_strides), *[0] * spare]
+            operand = operand._replace(buffer=job.ARGUMENTS, offset=8 * operand.buffer)
+        fields += operand_fields(operand)
     fields[job.SIZE] = len(fields)
     return fields
+
+
+def own_job(kernel: int, operands: Sequence[Operand], own: Sequence[int], work: int) -> list[int]:
+    """The job of a kernel that is no program's. Its `own` fields follow the operands."""
+    fields = [0] * job.HEADER + [f for operand in operands for f in operand_fields(operand)]
+    fields += own
+    fields[job.KERNEL], fields[job.OPERANDS], fields[job.SIZE] = kernel, len(operands), len(fields)
+    share_out(fields, work)
+    return fields
+
+
+def share_out(fields: list[int], work: int) -> None:
+    """Set the threads that are worth using for as much work as so many entries usually are."""
+    fields[job.THREADS_TO_WAKE] = max(1, work // _ENTRIES_TO_WAKE)
+    fields[job.THREADS_TO_START] = max(1, work // _ENTRIES_TO_START)
+
+
+def operand_fields(operand: Operand) -> list[int]:
+    fields = [operand.buffer, operand.offset, operand.entry_stride, *operand.batch_strides[::-1]]
+    return fields + [0] * (job.OPERAND - len(fields))
 
 
 def _spacing(operand: Operand, across: bool) -> Spacing:

@@ -12,7 +12,7 @@ from numba import types
 from numba.core import cgutils
 from numba.extending import intrinsic
 
-from nanproof._kernels.cpu.vectors import I64, IR
+from nanproof._kernels.cpu.vectors import I8, I64, IR
 
 Pointer = Any
 _Function = TypeVar("_Function", bound=Callable[..., Any])
@@ -71,6 +71,16 @@ def copy_to_stack(typing_context: Any, address: Any, count: Any) -> Any:
         return builder.ptrtoint(copy, I64)
 
     return _emitted(types.int64(types.int64, types.int64), emit)
+
+
+@intrinsic  # type: ignore[untyped-decorator]
+def copy_bytes(typing_context: Any, target: Any, source: Any, count: Any) -> Any:
+    def emit(builder: IR, target: IR, source: IR, count: IR) -> IR:
+        places = (builder.inttoptr(address, I8.as_pointer()) for address in (target, source))
+        cgutils.raw_memcpy(builder, *places, count, I64(1))
+        return count
+
+    return _emitted(types.int64(*[types.int64] * 3), emit)
 
 
 @intrinsic  # type: ignore[untyped-decorator]
