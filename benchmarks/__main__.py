@@ -7,6 +7,7 @@ import sys
 from collections.abc import Callable, Iterable, Sequence
 from importlib import import_module
 from importlib.util import find_spec
+from itertools import chain
 from pathlib import Path
 
 from benchmarks import inputs, measure, near_ties, report, startup
@@ -141,6 +142,8 @@ def main() -> None:
         portable(timer, torch)
     if "scaling" in sections and torch:
         results = timer.run(torch, [*COMMON, ("logsumexp", False)], inputs.TENFOLD)
+        subjects = [("segment_softmax", True), ("logcumsumexp", True)]
+        results = chain(results, timer.run(torch, subjects, inputs.EDGES))
         show("Ten times the input", report.scaling, results)
     if "startup" in sections and torch:
         print(f"## The first call\n\n{startup.measure(options.match)}\n", flush=True)

@@ -48,11 +48,18 @@ WEIGHTS = [Input((256, 256)), Input((2048, 2048))]
 #: Both are far larger than the cache.
 TENFOLD = [Input((1024, 32768)), Input((10240, 32768))]
 
+#: Edges of a graph, and the entries of one row.
+EDGES = [Input((10**6,)), Input((10**7,))]
+
 #: A language model's logits, for the route of devices that have no kernels.
 PORTABLE = [Input((512, 32768)), Input((512, 32768), "bfloat16")]
 
 # Larger inputs repeat their first rows, which is quicker than drawing them all.
 _DRAWN_ENTRIES = 2**24
+
+
+def segments_for(rows: int) -> int:
+    return max(1, rows // 10)
 
 
 class Data:
@@ -94,6 +101,14 @@ class Data:
 
     def _mask(self) -> np.ndarray:
         return self._normal(3) > 0
+
+    def _edges(self) -> np.ndarray:
+        """A segment for each row, at random, with ten rows to a segment."""
+        rows = self._case.shape[0]
+        return np.random.default_rng(7).integers(segments_for(rows), size=rows)
+
+    def _class_weights(self) -> np.ndarray:
+        return np.linspace(0.5, 4, self._shape[-1], dtype=np.float32)
 
     def _temperature(self) -> np.ndarray:
         return np.array(0.7, np.float32)

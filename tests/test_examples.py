@@ -40,3 +40,43 @@ def test_masked_policy(framework):
     found = example[f"on_{framework}"]()
     assert_allclose(found[0], value, 1e-5)
     assert_allclose(found[1], gradient, 1e-5)
+
+
+def test_grpo_gives_the_loss_of_the_completions_without_their_padding():
+    example, special = load("grpo_loss", "torch"), pytest.importorskip("scipy.special")
+    logits, *others = example["batch"]()
+    loss = example["grpo_loss"](logits, *others)
+    loss.backward()
+    tokens, old, reference, rewards = (tensor.numpy() for tensor in others)
+    advantages = [(rewards[0] - rewards[0].mean()) / rewards[0].std(), np.zeros(4)]
+    losses = np.zeros(rewards.shape)
+    for at in np.ndindex(rewards.shape):
+        real, advantage = tokens[at] >= 0, advantages[at[0]][at[1]]
+        rows = special.log_softmax(logits[at].detach().double().numpy()[real] / 0.7, -1)
+        log_probs = rows[np.arange(real.sum()), tokens[at][real]]
+        ratio, d = np.exp(log_probs - old[at][real]), reference[at][real] - log_probs
+        gain = np.minimum(ratio * advantage, ratio.clip(0.8, 1.2) * advantage)
+        losses[at] = (0.04 * (np.expm1(d) - d) - gain).sum() / max(real.sum(), 1)
+    assert_allclose(loss.item(), losses.mean(), 1e-5)
+    assert logits.grad.isfinite().all()
+    assert logits.grad.any(-1).tolist() == (tokens >= 0).tolist()
+
+
+def test_graph_attention_leaves_an_isolated_node_at_zero():
+    features, updated, gradients = load("graph_attention", "jax")["main"]()
+    assert_allclose(updated[np.array([1, 3, 4])], [features[0], features[4], np.zeros(4)], 1e-6)
+    assert all(np.isfinite(gradient).all() for gradient in gradients.values())
+
+
+def test_the_squashed_gaussian_has_the_exact_density():
+    log_density, (by_mean, by_scale) = load("squashed_gaussian", "torch")["main"]()
+    unsquashed, log_scale = np.array([0.8, 40.5, 0.0]), np.array([0, 0, -120])
+    gaussian = -0.125 - np.log(2 * np.pi) / 2 - log_scale
+    assert_allclose(log_density, gaussian + 2 * np.log(np.cosh(unsquashed)), 1e-6)
+    assert_allclose(by_mean[:, 0], 2 * np.tanh(unsquashed), 1e-6)
+    assert by_scale[2] == -1
+
+
+def test_regression_learns_from_the_targets_that_exist():
+    example = load("missing_targets", "tensorflow")
+    assert_allclose(example["main"](), example["TRUE_WEIGHTS"] * [1, 1, 0], atol=0.01)

@@ -1,12 +1,49 @@
+import math
+
 import torch
 from torch.nn import functional
 
 from benchmarks.frameworks import Framework
+from benchmarks.inputs import segments_for
 
 
 def _kl_from_logits(p, q):
     logs = q.log_softmax(-1), p.log_softmax(-1)
     return functional.kl_div(*logs, reduction="none", log_target=True).sum(-1)
+
+
+def _jensen_shannon(p, q):
+    logs = p.log_softmax(-1), q.log_softmax(-1)
+    mixture = torch.logaddexp(*logs) - math.log(2)
+    return sum(own.exp() * (own - mixture) for own in logs).sum(-1) / 2
+
+
+def _by_segment(finish):
+    """As PyTorch Geometric's softmax does it."""
+
+    def call(x, ids):
+        room = x.new_zeros(segments_for(len(ids)), *x.shape[1:])
+        index = ids.view(-1, *[1] * (x.ndim - 1)).expand_as(x)
+        peak = room.scatter_reduce(0, index, x.detach(), "amax", include_self=False)
+        shifted = x - peak.index_select(0, ids)
+        weights = shifted.exp()
+        return finish(ids, peak, shifted, weights, room.scatter_add(0, index, weights))
+
+    return call
+
+
+def _focal(x, labels):
+    losses = functional.cross_entropy(x, labels, reduction="none")
+    return ((1 - (-losses).exp()) ** 2 * losses).mean()
+
+
+def _sigmoid_focal(x, t):
+    p, losses = x.sigmoid(), functional.binary_cross_entropy_with_logits(x, t, reduction="none")
+    return (losses * (1 - p * t - (1 - p) * (1 - t)) ** 2).mean()
+
+
+def _kl(p, q):
+    return functional.kl_div(q.log(), p, reduction="none").sum(-1)
 
 
 def _top_k(k):
@@ -47,7 +84,7 @@ class Torch(Framework):
         "entropy_from_logits": lambda x: torch.distributions.Categorical(
             logits=x, validate_args=False
         ).entropy(),
-        "kl_divergence": lambda p, q: functional.kl_div(q.log(), p, reduction="none").sum(-1),
+        "kl_divergence": _kl,
         "kl_divergence_from_logits": _kl_from_logits,
         "weight_entropy": lambda w: torch.special.entr((size := w.abs()) / size.sum()).sum(),
         "cross_entropy": functional.cross_entropy,
@@ -62,6 +99,36 @@ class Torch(Framework):
         "std": lambda x: x.std(-1, correction=0),
         "cosine_similarity": lambda a, b: functional.cosine_similarity(a, b, -1),
         "angle": lambda a, b: functional.cosine_similarity(a, b, -1).acos(),
+        "log_softplus": lambda x: functional.softplus(x).log(),
+        "inverse_softplus": lambda x: x.expm1().log(),
+        "log_cosh": lambda x: x.cosh().log(),
+        "logsumexp, weighted": lambda x, w: (x + w.log()).logsumexp(-1),
+        "logcumsumexp": lambda x: x.logcumsumexp(-1),
+        "segment_softmax": _by_segment(lambda ids, _, x, e, sums: e / sums.index_select(0, ids)),
+        "segment_log_softmax": _by_segment(
+            lambda ids, _, x, e, sums: x - sums.log().index_select(0, ids)
+        ),
+        "segment_logsumexp": _by_segment(lambda ids, peak, x, e, sums: peak + sums.log()),
+        "log_prob": lambda x, y: x.log_softmax(-1).gather(-1, y[:, None])[:, 0],
+        "entropy, normalize": lambda p: torch.special.entr(p / p.sum(-1, True)).sum(-1),
+        "kl_divergence, normalize": lambda p, q: _kl(p / p.sum(-1, True), q / q.sum(-1, True)),
+        "js_divergence_from_logits": _jensen_shannon,
+        "kl_estimate": lambda p, q: (d := q - p).exp() - 1 - d,
+        "cross_entropy, temperature": lambda x, y: functional.cross_entropy(x / 0.7, y),
+        "cross_entropy, focal": _focal,
+        "sigmoid_cross_entropy, pos_weight": lambda x, t, w: (
+            functional.binary_cross_entropy_with_logits(x, t, pos_weight=w)
+        ),
+        "sigmoid_cross_entropy, focal": _sigmoid_focal,
+        "atan2": torch.atan2,
+        "sum": lambda x: x.sum(-1),
+        "sum, masked": lambda x, mask: (x * mask).sum(-1),
+        "mean": lambda x: x.mean(-1),
+        "mean, masked": lambda x, mask: (x * mask).sum(-1) / mask.sum(-1),
+        "mean, weighted": lambda x, w: (x * w).sum(-1) / w.sum(-1),
+        "var": lambda x: x.var(-1, correction=0),
+        "standardize": lambda x: functional.layer_norm(x, x.shape[-1:], eps=1e-5),
+        "rms_normalize": lambda x: functional.rms_norm(x, x.shape[-1:], eps=1e-5),
         "filter_logits, top_k=5": lambda x: x.masked_fill(
             x < x.topk(5).values[..., -1:], -torch.inf
         ),

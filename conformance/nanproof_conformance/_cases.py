@@ -55,7 +55,7 @@ def cases(record: Record) -> Iterator[Problem]:
         arguments |= {k: options.pop(k) for k, v in list(options.items()) if isinstance(v, list)}
         arrays = {name: _array(values) for name, values in arguments.items()}
         cotangent = _array(case["cotangent"])
-        if record.form == "entry" and "reduction" not in options:
+        if record.form == "entry" and cotangent.ndim and "reduction" not in options:
             # The oracle takes these entry by entry.
             layout = Layout(np.arange(len(cotangent)))
         else:

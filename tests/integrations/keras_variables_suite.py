@@ -9,7 +9,7 @@ from numpy.testing import assert_allclose
 from scipy import special, stats
 
 from integrations.keras_models import adjustable, data, edgy_kernel, numpy
-from nanproof.keras import EntropyRegularizer, Softmax
+from nanproof.keras import CrossEntropy, EntropyRegularizer, KLDivergence, Softmax
 
 ON_JAX = keras.backend.backend() == "jax"
 
@@ -108,3 +108,30 @@ def test_only_a_scalar_float_variable_is_taken(build):
         build(fixed([1.0, 2.0]))
     with pytest.raises(TypeError, match="must be a float variable, got dtype int32"):
         build(fixed(1, dtype="int32"))
+
+
+def reloaded(loss):
+    return keras.losses.deserialize(keras.losses.serialize(loss))
+
+
+def test_cross_entropy_follows_its_options():
+    logits, labels = np.array([[1.0, 3.0, -2.0], [0.5, 0.0, 0.0]], "float32"), np.array([0, 2])
+    gamma = fixed(0.0)
+    loss = CrossEntropy(temperature=2.0, focal_gamma=gamma, label_smoothing=fixed(0.25))
+    p, target = special.softmax(logits / 2, axis=1), 0.75 * np.eye(3)[labels] + 0.25 / 3
+    for value in (0.0, 2.0):
+        gamma.assign(value)
+        expected = -(target * (1 - p) ** value * np.log(p)).sum(1).mean()
+        assert_allclose(
+            [numpy(each(labels, logits)) for each in (loss, reloaded(loss))], expected, 1e-5
+        )
+
+
+def test_kl_divergence_takes_counts_a_base_and_a_temperature():
+    p, q = np.array([[1.0, 3.0, 0.0]], "float32"), np.array([[2.0, 2.0, 6.0]], "float32")
+    of_counts = reloaded(KLDivergence(normalize=True, base=2))
+    assert_allclose(numpy(of_counts(p, q)), stats.entropy(p[0], q[0], base=2), 1e-5)
+    cooled = reloaded(KLDivergence(from_logits=True, temperature=0.5, base=2))
+    assert_allclose(numpy(cooled(p, np.log(q))), stats.entropy(p[0] ** 2, q[0] ** 2, base=2), 1e-5)
+    with pytest.raises(ValueError, match="pass from_logits=True"):
+        KLDivergence(temperature=0.5)

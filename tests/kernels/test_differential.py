@@ -18,6 +18,20 @@ SEEDS = range(2)
 # About a vector, a block of plain sums, the rows whose sums are kept, and a tile.
 LENGTHS = [1, 2, 7, 16, 33, 130, 300, 4100]
 NAMES = [name for name, record in RECORDS.items() if record.form not in ("draw", "head")]
+WITH_VARIANTS = {
+    "filter_logits",
+    "weight_entropy",
+    "entropy",
+    "kl_divergence",
+    "var",
+    "std",
+    "standardize",
+    "rms_normalize",
+    "js_divergence_from_logits",
+    "logcumsumexp",
+}
+# These sort or scan, which only the CPU's kernels do.
+DERIVED = [name for name in NAMES if not RECORDS[name].ordered]
 POSITIVE = {"probs", "p", "q", "target"}
 
 
@@ -44,7 +58,7 @@ class Case:
         if "temperature" in takes and rng.random() < 0.6:
             own = self._part([*rows[: self.axis], 1, *rows[self.axis :]])
             self.floats["temperature"] = rng.choice([0.0, 0.5, 1.5, 3.0], own)
-        if record.form == "loss":
+        if record.form == "loss" and "target" in takes:
             self._class_targets(rows, "label_smoothing" in takes)
         if "reduction" in takes:
             self.options["reduction"] = str(rng.choice(["mean", "sum", "none"]))
@@ -53,8 +67,18 @@ class Case:
                 self.floats["sample_weight"] = rng.choice([0.0, 0.5, 2.0], own)
         if name == "apply_where":
             self.others["condition"] = rng.random(self._part(shape)) < 0.5
-        if name in ("filter_logits", "weight_entropy", "std"):
+        if name in WITH_VARIANTS:
             self.options |= record.variants[rng.integers(len(record.variants))].options
+        for option in ("weights", "pos_weight"):
+            if option in takes and rng.random() < 0.5:
+                self.floats[option] = rng.choice([0.0, 0.5, 2.0], self._part(shape))
+        if "focal_gamma" in takes and rng.random() < 0.3:
+            self.options["focal_gamma"] = 1.5
+        if "segment_ids" in takes:
+            self.options["num_segments"] = count = int(rng.choice([1, 3, 40]))
+            self.others["segment_ids"] = rng.integers(-1, count, shape[self.axis])
+        if "index" in takes:
+            self.others["index"] = rng.integers(shape[self.axis], size=rows)
         self.dtypes = {
             key: str(rng.choice(["float32"] * 3 + ["float16", "float64"])) for key in self.floats
         }
@@ -73,7 +97,7 @@ class Case:
         rng, x = self.rng, 2 * self.rng.standard_normal(shape)
         if (
             operand in POSITIVE
-            or self.name in ("xlogx", "sqrt")
+            or self.name in ("xlogx", "sqrt", "inverse_softplus")
             or (self.name, operand) == ("xlogy", "y")
         ):
             x = rng.uniform(0.01, 0.9, shape)
@@ -159,7 +183,7 @@ def test_kernels_give_what_the_formula_does(fw, name, seed, monkeypatch):
 
 
 @pytest.mark.parametrize("seed", range(8))
-@pytest.mark.parametrize("name", [name for name in NAMES if RECORDS[name].form != "entry"])
+@pytest.mark.parametrize("name", [name for name in DERIVED if RECORDS[name].form != "entry"])
 def test_the_portable_route_gives_what_the_formula_does(name, seed, monkeypatch):
     fw, case = FRAMEWORKS["torch"](), Case(name, seed)
     from nanproof._backends.torch import backend, portable
@@ -205,7 +229,7 @@ def compare_in_the_interpreter(seeds):
 
     backend._LARGEST_SELECTION = -1  # that shortcut is the CPU's alone
     fw, compared = FRAMEWORKS["torch"](), 0
-    for case in (Case(name, seed) for name in NAMES for seed in seeds):
+    for case in (Case(name, seed) for name in DERIVED for seed in seeds):
         case.dtypes = {key: dtype.replace("64", "32") for key, dtype in case.dtypes.items()}
         with nf.record_routes() as taken, guarded_buffers():
             found = case.results(fw)
@@ -224,4 +248,4 @@ def test_the_triton_kernels_give_what_the_formula_does(python):
         sys.path.insert(0, {str(Path(__file__).parents[1])!r})
         print(runpy.run_path({__file__!r})["compare_in_the_interpreter"]([0]))
     """
-    assert python(code, TRITON_INTERPRET="1", NANPROOF_KERNELS="triton") == str(len(NAMES))
+    assert python(code, TRITON_INTERPRET="1", NANPROOF_KERNELS="triton") == str(len(DERIVED))

@@ -83,8 +83,8 @@ def angle(context: Context, a: Row, b: Row, where: Mask = None) -> Number:
     apart = _length(context, {index: u - v for index, (u, v) in pairs})
     together = _length(context, {index: u + v for index, (u, v) in pairs})
     if apart.value <= together.value:
-        return tape.atan(apart / together) * 2
-    return tape.atan(together / apart) * -2 + Number(mp.pi)
+        return tape.atan(context.divisor(apart) / together) * 2
+    return tape.atan(context.divisor(together) / apart) * -2 + Number(mp.pi)
 
 
 def attention(

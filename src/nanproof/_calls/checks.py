@@ -23,7 +23,7 @@ _state = _State()
 
 
 class checks:
-    """Set when losses and samplers check their input's values, inside a `with` block.
+    """Set when losses, segments and samplers check their input's values, inside a `with` block.
 
     Unchecked, a bad row's loss is NaN and its draw is -1. The mode belongs to the thread, and is
     read when a function is traced.

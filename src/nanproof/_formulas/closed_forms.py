@@ -10,6 +10,7 @@ wrong at ties if differentiated again, so higher derivatives always come from th
 import math
 from typing import TypeAlias
 
+from nanproof._core import graph
 from nanproof._core.dtypes import SMALLEST_NORMAL
 from nanproof._core.graph import (
     ClosedForm,
@@ -26,16 +27,16 @@ from nanproof._core.graph import (
     row_max,
     row_sum,
     sign,
-    sqrt,
     where,
     with_shortcut,
 )
 from nanproof._core.series import exp_remainder, log1p_up_to_one
+from nanproof._formulas.divergence_terms import Mixture, kl_terms
 
 Option: TypeAlias = Node | None
 
 
-def _masked(mask: Option, x: Node, fill: float) -> Node:
+def masked(mask: Option, x: Node, fill: float) -> Node:
     return x if mask is None else where(mask, x, fill)
 
 
@@ -55,7 +56,7 @@ class _Rows:
 
     def __init__(self, dtype: str, logits: Node, mask: Option, temperature: Option) -> None:
         self._mask, self._temperature = mask, temperature
-        x = _masked(mask, logits, -math.inf)
+        x = masked(mask, logits, -math.inf)
         self.peak = row_max(x)
         self.empty = self.peak.equals(-math.inf)
         self.frozen = isinf(self.peak)
@@ -99,10 +100,10 @@ class _Rows:
         frozen = self.frozen & ~isnan(self.rest)
         still = self.dead | (frozen if stopped is None else frozen | stopped)
         if self._temperature is None:
-            return _masked(self._mask, where(still, 0.0, of_shifted), 0.0), None, None
+            return masked(self._mask, where(still, 0.0, of_shifted), 0.0), None, None
         of_logits = where(still, 0.0, of_shifted * self._after * self._before)
         moment = row_sum(where(still, 0.0, of_shifted * self.shifted))
-        return _masked(self._mask, of_logits, 0.0), None, -moment * self._after * self._before
+        return masked(self._mask, of_logits, 0.0), None, -moment * self._after * self._before
 
 
 def softmax(dtype: str, x: Node, mask: Option, temperature: Option) -> ClosedForm:
@@ -114,7 +115,7 @@ def softmax(dtype: str, x: Node, mask: Option, temperature: Option) -> ClosedFor
         centred = where(rows.top, rows.less_total(g, terms), g - row_sum(terms) * rows.top_prob)
         return rows.gradients(rows.prob * centred)
 
-    return ClosedForm(_masked(mask, rows.prob, 0.0), gradients)
+    return ClosedForm(masked(mask, rows.prob, 0.0), gradients)
 
 
 def log_softmax(dtype: str, x: Node, mask: Option, temperature: Option) -> ClosedForm:
@@ -124,7 +125,7 @@ def log_softmax(dtype: str, x: Node, mask: Option, temperature: Option) -> Close
         g = where(rows.dead, 0.0, g)
         return rows.gradients(where(rows.top, rows.less_total(g, g), g - rows.prob * row_sum(g)))
 
-    return ClosedForm(_masked(mask, rows.log_prob, -math.inf), gradients)
+    return ClosedForm(masked(mask, rows.log_prob, -math.inf), gradients)
 
 
 def logsumexp(dtype: str, x: Node, mask: Option) -> ClosedForm:
@@ -141,37 +142,66 @@ def entropy_from_logits(dtype: str, x: Node, mask: Option, temperature: Option) 
     )
 
 
-def kl_divergence_from_logits(
-    dtype: str, p_logits: Node, q_logits: Node, mask: Option, temperature: Option
-) -> ClosedForm:
-    """With `d = log(q / p)`, KL is `-sum(p * d)`, whose terms cancel when the rows are close.
+def _log_ratios(dtype: str, p: _Rows, q: _Rows) -> tuple[Node, Node]:
+    """`d = log(q / p)`, and the classes that both have, outside which it is 0.
 
-    Adding `sum(q - p)`, which is 0, gives `sum(p * (exp(d) - 1 - d))`, and no term of that is
-    negative. `d` is the `gap` between the shifted logits, less an `offset`: the logarithm of the
-    ratio of the rows' totals. That ratio is `1 + sum(p * expm1(gap))`, which loses no digits.
-
-    The gradients of the shifted logits are `-p * (d + KL)` and `q - p = p * expm1(d)`.
+    It is the `gap` between the shifted logits, less an `offset`: the logarithm of the ratio of the
+    rows' totals. That ratio is `1 + sum(p * expm1(gap))`, which loses no digits.
     """
-    p, q = _Rows(dtype, p_logits, mask, temperature), _Rows(dtype, q_logits, mask, temperature)
     both = ~(p.dead | q.dead)
     gap = q.shifted - p.shifted
     change = p.weight * (gap + exp_remainder(gap, dtype))
     excess = row_sum(where(abs(gap) <= 1.0, change, q.weight - p.weight)) * p.top_prob
     offset = where(abs(excess) < 0.25, log1p(excess), q.log_total - p.log_total)
-    d = where(both, gap - offset, 0.0)
-    small, remainder = both & (abs(d) <= 1.0), exp_remainder(d, dtype)
-    total = row_sum(where(small, p.prob * remainder, q.prob - p.prob * (1.0 + d)))
+    return where(both, gap - offset, 0.0), both
+
+
+def _of_both(p: _Rows, q: _Rows, of_p: Node, of_q: Node, stopped: Node) -> tuple[Option, ...]:
+    """The gradients of two arrays of logits, their mask and their temperature."""
+    (of_p, _, by_p), (of_q, _, by_q) = p.gradients(of_p, stopped), q.gradients(of_q, stopped)
+    return of_p, of_q, None, None if by_p is None or by_q is None else by_p + by_q
+
+
+def kl_divergence_from_logits(
+    dtype: str, p_logits: Node, q_logits: Node, mask: Option, temperature: Option
+) -> ClosedForm:
+    """The gradients of the shifted logits are `-p * (d + KL)` and `q - p = p * expm1(d)`."""
+    p, q = _Rows(dtype, p_logits, mask, temperature), _Rows(dtype, q_logits, mask, temperature)
+    d, both = _log_ratios(dtype, p, q)
+    total = row_sum(kl_terms(graph, dtype, p.prob, q.prob, d, both))
     forbidden = row_sum(where(q.dead & ~p.dead, 1.0, 0.0)) > 0.0
     value = where(isnan(total), total, where(p.empty, 0.0, where(forbidden, math.inf, total)))
 
     def gradients(g: Node) -> tuple[Option, ...]:
         stopped = isinf(value) | (p.empty & ~isnan(value))
         of_p = where(p.weight.equals(0.0), 0.0, -g * (p.prob * (d + total)))
-        of_q = g * where(small, p.prob * (d + remainder), q.prob - p.prob)
-        (of_p, _, by_p), (of_q, _, by_q) = p.gradients(of_p, stopped), q.gradients(of_q, stopped)
-        return of_p, of_q, None, None if by_p is None or by_q is None else by_p + by_q
+        growth = p.prob * (d + exp_remainder(d, dtype))
+        of_q = g * where(both & (abs(d) <= 1.0), growth, q.prob - p.prob)
+        return _of_both(p, q, of_p, of_q, stopped)
 
     return ClosedForm(value, gradients)
+
+
+def js_divergence_from_logits(
+    dtype: str, p_logits: Node, q_logits: Node, mask: Option, temperature: Option, *shares: Node
+) -> ClosedForm:
+    """The gradient of the shifted logits of `p` is `-share * p * (log(m / p) + KL(p, m))`."""
+    p, q = _Rows(dtype, p_logits, mask, temperature), _Rows(dtype, q_logits, mask, temperature)
+    mixture = Mixture(
+        graph, dtype, (p.prob, q.prob), *_log_ratios(dtype, p, q), (shares[0], shares[1])
+    )
+    parts = [row_sum(terms) for terms in mixture.terms]
+    total = shares[0] * parts[0] + shares[1] * parts[1]
+    empty = (p.empty | q.empty) & ~isnan(total)
+
+    def gradients(g: Node) -> tuple[Option, ...]:
+        of_p, of_q = (
+            where(rows.weight.equals(0.0), 0.0, rows.prob * (logs + part) * -(g * share))
+            for rows, logs, part, share in zip((p, q), mixture.logs, parts, shares, strict=True)
+        )
+        return _of_both(p, q, of_p, of_q, empty)
+
+    return ClosedForm(where(empty, 0.0, total), gradients)
 
 
 def nll_of_class(
@@ -201,20 +231,6 @@ def log1p_exp(dtype: str, x: Node) -> ClosedForm:
     """For `x <= 0`, neither function needs its whole range."""
     weight = exp_of_gap(x)
     return ClosedForm(log1p_up_to_one(weight, dtype), lambda g: [g * (weight / (1.0 + weight))])
-
-
-def norm(dtype: str, x: Node) -> ClosedForm:
-    """Only a row whose squares could leave the range is scaled, and by a product."""
-    peak, tiny = row_max(abs(x)), SMALLEST_NORMAL[dtype]
-    ordinary = (peak > tiny**0.25) & (peak < tiny**-0.25)
-    scale = where(
-        ordinary, 1.0, 1.0 / where(peak < tiny, tiny, where(peak > 1 / tiny, 1 / tiny, peak))
-    )
-    rows = x * scale
-    length = sqrt(row_sum(rows * rows))
-    value = length / scale
-    fixed = length.equals(0.0) | isinf(value)
-    return ClosedForm(value, lambda g: [where(fixed, 0.0, rows * (1.0 / length) * g)])
 
 
 def xlogx(dtype: str, x: Node) -> ClosedForm:

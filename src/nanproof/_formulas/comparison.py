@@ -1,8 +1,4 @@
-"""Two distributions over the same classes, and the divergences between them.
-
-Summed as they are defined, the terms of a divergence cancel when the rows are close. So each is
-written as a sum of `p * (exp(d) - 1 - d)`, of which no term is negative.
-"""
+"""Two distributions over the same classes, and the divergences between them."""
 
 import math
 
@@ -11,6 +7,7 @@ from nanproof._core.dtypes import SMALLEST_NORMAL
 from nanproof._core.series import exp_remainder
 from nanproof._core.typing import Array
 from nanproof._formulas.categorical import Categorical, Totals
+from nanproof._formulas.divergence_terms import Mixture, kl_terms
 from nanproof._formulas.guards import (
     is_zero,
     log_ratio,
@@ -102,7 +99,7 @@ class Comparison:
     def kullback_leibler(self) -> Array:
         backend, xp, p = self._backend, self._backend.xp, self._p
         d = stop_where(backend, xp.equal(p, 0.0), self._d)  # its tangent may have overflowed
-        total = backend.sum(_terms(backend, p, self._q, d, self._both))
+        total = backend.sum(kl_terms(xp, backend.dtype_of(d), p, self._q, d, self._both))
         forbidden = backend.any(self._q_rows.dead & ~self._p_rows.dead)
         nothing = zero_unless_nan(backend, total)
         total = xp.where(forbidden, nothing + math.inf, total)
@@ -111,53 +108,7 @@ class Comparison:
     def jensen_shannon(self, p_share: Array, q_share: Array) -> Array:
         backend, xp, p, q = self._backend, self._backend.xp, self._p, self._q
         d = stop_where(backend, xp.equal(p, 0.0) | xp.equal(q, 0.0), self._d)
-        mixture = Mixture(backend, p, q, d, self._both, p_share, q_share)
-        total = backend.sum(mixture.terms)
+        mixture = Mixture(xp, backend.dtype_of(d), (p, q), d, self._both, (p_share, q_share))
+        total = backend.sum(p_share * mixture.terms[0] + q_share * mixture.terms[1])
         empty = self._p_rows.empty | self._q_rows.empty
         return xp.where(empty, zero_unless_nan(backend, total), total)
-
-
-class Mixture:
-    """`m = p_share * p + q_share * q`, where `d = log(q / p)` in the classes that `both` have.
-
-    Attributes
-    ----------
-    over_p, over_q : `log(m / p)` and `log(m / q)`, which are finite even where those are 0
-    terms : each class's part of the Jensen-Shannon divergence
-    """
-
-    def __init__(
-        self,
-        backend: Backend,
-        p: Array,
-        q: Array,
-        d: Array,
-        both: Array,
-        p_share: Array,
-        q_share: Array,
-    ) -> None:
-        xp, m = backend.xp, p_share * p + q_share * q
-        p_leads = (both & (d < 0)) | (~both & (q < p))
-        drop = xp.where(p_leads, d, -d)
-        major, minor = xp.where(p_leads, p_share, q_share), xp.where(p_leads, q_share, p_share)
-        # The mixture over the larger of the two is `1 + minor * expm1(drop)`.
-        small, ratio = both & (drop >= -1), xp.where(both, xp.exp(drop), 0.0)
-        small_drop = xp.where(small, drop, 0.0)
-        growth = small_drop + exp_remainder(small_drop, backend.dtype_of(d))
-        loss = minor * xp.where(small, growth, ratio - 1.0)
-        near = loss > -0.25
-        over_leader = xp.where(
-            near, xp.log1p(xp.where(near, loss, 0.0)), xp.log(major + minor * ratio)
-        )
-        self.over_p = xp.where(p_leads, over_leader, over_leader - drop)
-        self.over_q = xp.where(p_leads, over_leader - drop, over_leader)
-        of_p = _terms(backend, p, m, self.over_p, both | p_leads)
-        self.terms = p_share * of_p + q_share * _terms(backend, q, m, self.over_q, both | ~p_leads)
-
-
-def _terms(backend: Backend, p: Array, q: Array, d: Array, known: Array) -> Array:
-    """`p * (exp(d) - 1 - d)`, where `d = log(q / p)` if it is `known`, and else `p` is 0."""
-    xp = backend.xp
-    small = known & (xp.abs(d) <= 1)
-    series = exp_remainder(xp.where(small, d, 0.0), backend.dtype_of(d))
-    return xp.where(small, p * series, q - p * (1.0 + d))

@@ -64,7 +64,7 @@ class Extent:
         root = None if self._eps is None else xp.sqrt(backend.stop_gradient(self._eps))
         size = self.peak if root is None else larger(backend, self.peak, root)
         self.scale = xp.where(
-            size > 2.0**44, 2.0**-64, xp.where(size < 2.0**-20, 2.0**64, xp.ones_like(size))
+            size > 2.0**44, 2.0**-44, xp.where(size < 2.0**-20, 2.0**64, xp.ones_like(size))
         )
         self.floor = None if root is None else root * self.scale
         kept = masked(backend, x, mask)
@@ -80,13 +80,13 @@ class Extent:
         size = xp.where(self.infinite, 1.0, size)
         zero = size < SMALLEST_NORMAL[backend.dtype_of(size)]
         unit = xp.where(zero, 0.0, 1.0 / xp.where(zero, 1.0, size))
-        rows = rows * unit
-        square = backend.sum(rows * rows) / divisor
+        small = rows * unit
+        square = backend.sum(small * small) / divisor
         if self._eps is not None:
             factor = within_range(backend, xp.where(self.infinite, 0.0, self.scale * unit))
             square = square + self._eps * factor * factor
         inverse = 1.0 / xp.sqrt(xp.where(is_zero(backend, square), 1.0, square))
-        return masked(backend, rows * inverse, self._mask)
+        return masked(backend, rows * (unit * inverse), self._mask)
 
 
 class Deviations(Extent):

@@ -8,7 +8,7 @@ from nanproof._core.dtypes import working
 from nanproof._core.op import Task, op
 from nanproof._core.typing import Array, ArrayLike, ArrayT, MixedInput
 from nanproof._formulas.focus import focused
-from nanproof._formulas.guards import gated_product, is_bad_weight, product, stop_where
+from nanproof._formulas.guards import gated_product, is_bad_weight, stop_where
 from nanproof._formulas.weighting import Counted, mean_of_entries
 from nanproof._functions import targets
 from nanproof._functions.softplus import softplus_excess
@@ -110,18 +110,23 @@ def _entries(
     return Counted(backend, sound, None, [sample_weight])
 
 
-def _two_terms(
-    backend: Backend, x: Array, t: Array, pos_weight: Array | None, gamma: Array | None
-) -> Array:
+def _plain(backend: Backend, x: Array, t: Array, pos_weight: Array | None) -> Array:
+    """The two terms share their curved part."""
+    xp, excess = backend.xp, softplus_excess(backend, x)
+    linear = gated_product(backend, x, xp.where(x > 0, 1.0 - t, -t))
+    if pos_weight is None:
+        return linear + excess
+    linear = gated_product(backend, linear, xp.where(x > 0, 1.0, pos_weight))
+    return linear + excess * (1.0 - t + t * pos_weight)
+
+
+def _focal(backend: Backend, x: Array, t: Array, pos_weight: Array | None, gamma: Array) -> Array:
     xp, excess = backend.xp, softplus_excess(backend, x)
     of_yes, of_no = xp.where(x > 0, 0.0, -x) + excess, xp.where(x > 0, x, 0.0) + excess
-    if gamma is not None:
-        of_yes, of_no = (
-            focused(backend, of_yes, -of_no, gamma),
-            focused(backend, of_no, -of_yes, gamma),
-        )
-    yes = t if pos_weight is None else product(backend, t, pos_weight)
-    return gated_product(backend, of_yes, yes) + gated_product(backend, of_no, 1.0 - t)
+    positive = gated_product(backend, focused(backend, of_yes, -of_no, gamma), t)
+    if pos_weight is not None:
+        positive = gated_product(backend, positive, pos_weight)
+    return positive + gated_product(backend, focused(backend, of_no, -of_yes, gamma), 1.0 - t)
 
 
 @op("elementwise")
@@ -136,14 +141,8 @@ def _sigmoid_cross_entropy(
 ) -> Array:
     xp, entries = backend.xp, _entries(backend, probs, sample_weight, pos_weight)
     x, t = xp.where(entries.counts, logits, 0.0), xp.where(entries.counts, probs, 0.0)
-    if pos_weight is None and gamma is None:
-        # The terms share their curved part, so this takes half the work.
-        losses = gated_product(backend, x, xp.where(x > 0, 1.0 - t, -t)) + softplus_excess(
-            backend, x
-        )
-    else:
-        pos_weight = None if pos_weight is None else entries.weights(pos_weight)
-        losses = _two_terms(backend, x, t, pos_weight, gamma)
+    arguments = x, t, None if pos_weight is None else entries.weights(pos_weight)
+    losses = _plain(backend, *arguments) if gamma is None else _focal(backend, *arguments, gamma)
     losses = entries.settled(stop_where(backend, xp.isinf(x) | xp.isinf(losses), losses))
     if reduction == "mean":
         return mean_of_entries(backend, entries, losses, sample_weight)

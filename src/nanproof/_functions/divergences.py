@@ -218,7 +218,7 @@ def js_divergence_from_logits(
     )
 
 
-@op("reduction")
+@op("reduction", closed_form=closed_forms.js_divergence_from_logits)
 def _js_divergence_from_logits(
     backend: Backend,
     p_logits: Array,

@@ -4,18 +4,17 @@ from nanproof._calls.arguments import check_flag, check_number
 from nanproof._calls.dispatch import public
 from nanproof._calls.rows import over_rows
 from nanproof._core.backend import Backend
-from nanproof._core.dtypes import LARGEST
+from nanproof._core.dtypes import LARGEST, SMALLEST_NORMAL
 from nanproof._core.op import op
 from nanproof._core.typing import Array, ArrayLike, ArrayT, Axis, Input
-from nanproof._formulas.guards import is_zero, masked, nan_if_bad, stop_at_infinity, with_value
-from nanproof._formulas.lengths import largest_magnitude
+from nanproof._formulas import closed_lengths
+from nanproof._formulas.guards import masked, nan_if_bad, stop_at_infinity, with_value
 from nanproof._formulas.moments import (
     Deviations,
     Extent,
     at_least_one,
     constant_sum,
     count_kept,
-    within_range,
 )
 from nanproof._functions.vectors import _length
 
@@ -115,17 +114,16 @@ def _mean(backend: Backend, x: Array, mask: Array | None, weights: Array | None)
 
 def _weighted_mean(backend: Backend, x: Array, weights: Array) -> Array:
     xp, stop = backend.xp, backend.stop_gradient
-    present = ~is_zero(backend, weights)
+    present = ~(weights < SMALLEST_NORMAL[backend.dtype_of(x)])
     x, weights = xp.where(present, x, 0.0), xp.where(present, weights, 0.0)
     # The largest weight becomes 4, so that a difference of entries over the total is in range.
-    peak = largest_magnitude(backend, weights)
+    peak = backend.max(stop(weights))
     divisor = xp.where(peak > 1, peak * 0.25, at_least_one(backend, peak))
-    weights = backend.divide(weights * xp.where(peak > 1, 1.0, 4.0 * xp.ones_like(peak)), divisor)
-    total = at_least_one(backend, backend.sum(weights))
-    share, infinite = 1.0 / stop(total), xp.isinf(x)
-
-    mean = backend.sum(stop(weights) * share * xp.where(infinite, 0.0, stop(x)))
-    value = within_range(backend, mean) + backend.sum(xp.where(infinite, stop(x), 0.0))
+    weights = weights * xp.where(peak > 1, 1.0, 4.0 * xp.ones_like(peak)) * (1.0 / divisor)
+    total = backend.sum(weights)
+    total = xp.where(xp.equal(total, 0.0), 1.0, total)
+    terms = xp.where(xp.isinf(x), x, weights * 0.25 * x)
+    value, share = constant_sum(backend, terms, stop(total) * 0.25), 1.0 / stop(total)
     finite = xp.isfinite(value)
     gaps = xp.where(finite, x, 0.0) * share - xp.where(finite, value, 0.0) * share
     return with_value(backend, value, backend.sum(weights * gaps) * (stop(total) / total))
@@ -295,7 +293,7 @@ def standardize(
     return over_rows(_standardize, {"x": x}, axis, numbers=numbers, where=where, eps=eps)
 
 
-@op("row")
+@op("row", closed_form=closed_lengths.standardize)
 def _standardize(
     backend: Backend, x: Array, mask: Array | None, eps: Array | None, correction: Array
 ) -> Array:

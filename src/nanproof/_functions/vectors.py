@@ -9,7 +9,7 @@ from nanproof._core.backend import Backend
 from nanproof._core.dtypes import SMALLEST_NORMAL
 from nanproof._core.op import op
 from nanproof._core.typing import Array, ArrayLike, ArrayT, Axis, Input, MixedInput
-from nanproof._formulas import closed_forms
+from nanproof._formulas import closed_lengths
 from nanproof._formulas.guards import (
     division_headroom,
     is_zero,
@@ -83,7 +83,7 @@ def _norm(backend: Backend, x: Array, mask: Array | None) -> Array:
     return backend.apply(_length, masked(backend, x, mask))
 
 
-@op("reduction", closed_form=closed_forms.norm)
+@op("reduction", closed_form=closed_lengths.norm)
 def _length(backend: Backend, x: Array) -> Array:
     xp, scaled = backend.xp, Scaled(backend, x)
     value = scaled.peak * backend.stop_gradient(scaled.length)

@@ -1,7 +1,8 @@
 """Losses with nanproof's value for each row, and Keras's weights, masks and reductions."""
 
 import math
-from typing import Any
+from functools import partial
+from typing import Any, Self
 
 import keras
 from keras import ops
@@ -13,11 +14,15 @@ from nanproof._calls.arguments import (
     check_flag,
     check_integer,
     check_number,
+    is_number,
 )
+from nanproof._core.dtypes import LARGEST
 from nanproof._core.typing import Shape
+from nanproof._functions.entropies import unit_of
 from nanproof._functions.targets import holds_indices, without
 from nanproof.keras._config import register
 from nanproof.keras._masks import get_keras_mask, set_keras_mask, with_trailing_axes
+from nanproof.keras._variables import Adjustable, adjustable, current, to_config, with_variable
 
 
 def _log(probs: Any) -> Any:
@@ -37,8 +42,15 @@ def _fit_weights(weights: Any, rows: Shape) -> Any:
 class _RowLoss(keras.losses.Loss):  # type: ignore[misc]
     """A loss over one class axis, whose excluded rows may hold anything."""
 
+    # The options that may be variables, each with its largest value.
+    _ADJUSTABLE: tuple[tuple[str, float], ...] = (("temperature", LARGEST["float32"]),)
+
     def __init__(self, from_logits: bool, axis: int, **kwargs: Any) -> None:
+        options = {name: kwargs.pop(name) for name, _ in self._ADJUSTABLE}
         super().__init__(**kwargs)
+        for name, highest in self._ADJUSTABLE:
+            check = partial(check_number, low=0, high=highest)
+            setattr(self, name, adjustable(name, options[name], check))
         self.from_logits = check_flag("from_logits", from_logits)
         self.axis = check_integer("axis", axis)
 
@@ -99,8 +111,19 @@ class _RowLoss(keras.losses.Loss):  # type: ignore[misc]
     def _logits(self, y_pred: Any) -> Any:
         return y_pred if self.from_logits else _log(y_pred)
 
+    def _options(self) -> dict[str, Any]:
+        """Return the adjustable options as they are in this step."""
+        return {name: current(name, getattr(self, name)) for name, _ in self._ADJUSTABLE}
+
     def get_config(self) -> dict[str, Any]:
-        return {**super().get_config(), "from_logits": self.from_logits, "axis": self.axis}
+        own = {name: to_config(getattr(self, name)) for name, _ in self._ADJUSTABLE}
+        return {**super().get_config(), "from_logits": self.from_logits, "axis": self.axis, **own}
+
+    @classmethod
+    def from_config(cls, config: dict[str, Any]) -> Self:
+        for name, _ in cls._ADJUSTABLE:
+            config = with_variable(config, name)
+        return cls(**config)
 
 
 @register
@@ -115,8 +138,12 @@ class CrossEntropy(_RowLoss):
     from_logits : bool
         Whether ``y_pred`` holds logits or log-probabilities. **Unlike in Keras's own losses,
         this is the default.** If false it holds probabilities, which are renormalised.
-    label_smoothing : float
+    label_smoothing : float or variable
         The share of each target, in [0, 1], that is spread over the row's live classes.
+    temperature : float or variable
+        At least 0. It divides the logits.
+    focal_gamma : float or variable
+        At least 0. Each class's term is multiplied by ``(1 - its probability) ** focal_gamma``.
     ignore_class : int or None
         A class index that marks padding. Such rows do not count towards a mean.
     axis : int
@@ -125,19 +152,35 @@ class CrossEntropy(_RowLoss):
         As for ``keras.losses.Loss``. Halves are computed and returned in float32.
     """
 
+    _ADJUSTABLE = (
+        *_RowLoss._ADJUSTABLE,
+        ("label_smoothing", 1),
+        ("focal_gamma", LARGEST["float32"]),
+    )
+
     def __init__(
         self,
         *,
         from_logits: bool = True,
-        label_smoothing: float = 0.0,
+        label_smoothing: Adjustable = 0.0,
+        temperature: Adjustable = 1.0,
+        focal_gamma: Adjustable = 0.0,
         ignore_class: int | None = -100,
         axis: int = -1,
         reduction: str | None = "sum_over_batch_size",
         name: str = "cross_entropy",
         dtype: Any = None,
     ) -> None:
-        super().__init__(from_logits, axis, reduction=reduction, name=name, dtype=dtype)
-        self.label_smoothing = check_number("label_smoothing", label_smoothing, 0, 1)
+        super().__init__(
+            from_logits,
+            axis,
+            label_smoothing=label_smoothing,
+            temperature=temperature,
+            focal_gamma=focal_gamma,
+            reduction=reduction,
+            name=name,
+            dtype=dtype,
+        )
         self.ignore_class = (
             None if ignore_class is None else check_integer("ignore_class", ignore_class)
         )
@@ -149,8 +192,8 @@ class CrossEntropy(_RowLoss):
             y_true,
             self.axis,
             ignore_index=self.ignore_class,
-            label_smoothing=self.label_smoothing,
             reduction="none",
+            **self._options(),
         )
 
     def _fit_target(self, y_true: Any, shape: Shape, axis: int) -> tuple[Any, Any]:
@@ -164,8 +207,7 @@ class CrossEntropy(_RowLoss):
 
     def get_config(self) -> dict[str, Any]:
         """Return the constructor's arguments."""
-        own = {"label_smoothing": self.label_smoothing, "ignore_class": self.ignore_class}
-        return super().get_config() | own
+        return super().get_config() | {"ignore_class": self.ignore_class}
 
 
 @register
@@ -180,6 +222,13 @@ class KLDivergence(_RowLoss):
     from_logits : bool
         Whether ``y_pred`` holds logits or log-probabilities; ``y_true`` is then renormalised.
         If false, both hold probabilities and are taken as given.
+    temperature : float or variable
+        At least 0. It divides the logits and the logarithms of ``y_true``, so it needs
+        `from_logits`.
+    normalize : bool
+        Divide each row of probabilities by its sum first, so that it may hold counts.
+    base : float, optional
+        The base of the logarithm. By default the loss is in nats.
     axis : int
         The class axis.
     reduction, name, dtype
@@ -190,18 +239,34 @@ class KLDivergence(_RowLoss):
         self,
         *,
         from_logits: bool = False,
+        temperature: Adjustable = 1.0,
+        normalize: bool = False,
+        base: float | None = None,
         axis: int = -1,
         reduction: str | None = "sum_over_batch_size",
         name: str = "kl_divergence",
         dtype: Any = None,
     ) -> None:
-        super().__init__(from_logits, axis, reduction=reduction, name=name, dtype=dtype)
+        super().__init__(
+            from_logits, axis, temperature=temperature, reduction=reduction, name=name, dtype=dtype
+        )
+        if not (self.from_logits or (is_number(temperature) and temperature == 1)):
+            raise ValueError("`temperature` divides logits; pass from_logits=True with it.")
+        self.normalize, self._unit = check_flag("normalize", normalize), unit_of(base)
+        self.base = None if base is None else float(base)
 
     def call(self, y_true: Any, y_pred: Any) -> Any:
         """Return the loss of each row."""
-        if self.from_logits:
-            return nf.kl_divergence_from_logits(_log(y_true), y_pred, self.axis)
-        return nf.kl_divergence(y_true, y_pred, self.axis)
+        if not self.from_logits:
+            return nf.kl_divergence(
+                y_true, y_pred, self.axis, normalize=self.normalize, base=self.base
+            )
+        nats = nf.kl_divergence_from_logits(_log(y_true), y_pred, self.axis, **self._options())
+        return nats if self._unit is None else nats * self._unit
+
+    def get_config(self) -> dict[str, Any]:
+        """Return the constructor's arguments."""
+        return super().get_config() | {"normalize": self.normalize, "base": self.base}
 
     def _fit_target(self, y_true: Any, shape: Shape, axis: int) -> tuple[Any, Any]:
         check_broadcasts_to("y_true", tuple(y_true.shape), shape)

@@ -12,7 +12,8 @@ from numba import types
 from numba.core import cgutils
 from numba.extending import intrinsic
 
-from nanproof._kernels.cpu.vectors import I8, I64, IR
+from nanproof._kernels.cpu.memory import Memory
+from nanproof._kernels.cpu.vectors import I8, I64, IR, Vectors
 
 Pointer = Any
 _Function = TypeVar("_Function", bound=Callable[..., Any])
@@ -81,6 +82,17 @@ def copy_bytes(typing_context: Any, target: Any, source: Any, count: Any) -> Any
         return count
 
     return _emitted(types.int64(*[types.int64] * 3), emit)
+
+
+@intrinsic  # type: ignore[untyped-decorator]
+def prefetch(typing_context: Any, address: Any) -> Any:
+    """Start to fetch what is at an address, which need not be valid."""
+
+    def emit(builder: IR, address: IR) -> IR:
+        Memory(Vectors(builder, "float32")).prefetch(address, False)
+        return address
+
+    return _emitted(types.int64(types.int64), emit)
 
 
 @intrinsic  # type: ignore[untyped-decorator]

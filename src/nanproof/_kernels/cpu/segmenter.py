@@ -19,9 +19,10 @@ from nanproof._kernels.cpu.pointers import (
     fetch_and_add,
     native,
     pointer,
+    prefetch,
     words,
 )
-from nanproof._kernels.cpu.segmenting import EachSegment, Role, Sorting
+from nanproof._kernels.cpu.segmenting import LOOKAHEAD, EachSegment, Role, Sorting
 from nanproof._kernels.request import Layout
 
 _IDS, _STARTS, _ORDER, _PLACES = (job.operand_field(i, job.ADDRESS) for i in range(4))
@@ -102,6 +103,7 @@ def _move(own: Pointer, part: int, whole: int, order: Pointer, size: int, back: 
         for i in range(own[job.LENGTH]):
             a = near + i * own[part + job.ENTRY_STRIDE]
             b = far + order[i] * own[whole + job.ENTRY_STRIDE]
+            prefetch(far + order[i + LOOKAHEAD] * own[whole + job.ENTRY_STRIDE])
             for _ in range(columns):
                 target, source = (b, a) if back else (a, b)
                 if size == 4:  # the usual size is spared a call
@@ -118,12 +120,16 @@ def _each_segment(address: int) -> int:
     segments, claims = shared[end + _SEGMENTS], shared[end + _CLAIMS]
     own_address = copy_to_stack(address, shared[job.SIZE])
     own = words(own_address)
+    # The room of one claim's entries serves for each of its segments, and for any smaller claim.
+    room = room_size = 0
     while True:
         claim = fetch_and_add(address, 1)
         if claim >= claims:
             return 0
-        first = claim * segments // claims
-        for segment in range(first, (claim + 1) * segments // claims):
+        first, stop = claim * segments // claims, (claim + 1) * segments // claims
+        if starts[stop] - starts[first] > room_size:
+            room, room_size = starts[first], starts[stop] - starts[first]
+        for segment in range(first, stop):
             order = pointer(
                 shared[end - job.OPERAND + job.ADDRESS] + 4 * starts[segment], np.int32(0)
             )
@@ -131,9 +137,8 @@ def _each_segment(address: int) -> int:
             # Each operand in turn, with the kernel before the last, which is its result.
             for i in range(count):
                 part, role = job.HEADER + i * job.OPERAND, shared[end + _ROLES + 2 * i]
-                # The room of all the segments of a claim serves for each of them.
                 shift = (
-                    segment if role == _ONE_EACH else starts[segment if role == _SORTED else first]
+                    segment if role == _ONE_EACH else starts[segment] if role == _SORTED else room
                 )
                 own[part + job.ADDRESS] = (
                     shared[part + job.ADDRESS] + shift * own[part + job.ENTRY_STRIDE]

@@ -20,6 +20,8 @@ from nanproof._kernels.schedule import Launches
 
 # The row kernel is compiled for any length, as it is for this one.
 _ANY_LENGTH = 64
+# Entries are fetched so far ahead in the order, whose table is that much longer.
+LOOKAHEAD = 32
 
 
 class Role(IntEnum):
@@ -77,7 +79,7 @@ def plan_segments(
     *wholes, ids = (frame.operand(i, layout) for i, layout in enumerate(arrays))
     tables = (
         table("int32", task.width + 2),
-        table("int32", frame.length),
+        table("int32", frame.length + LOOKAHEAD),
         table("int8", frame.length),
     )
     sorting = Sorting(ids._replace(batch_strides=()), *tables, frame.length, task.width)

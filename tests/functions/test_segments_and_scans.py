@@ -1,0 +1,94 @@
+"""Segments and prefixes at lengths that the suite's oracle cannot reach, and their arguments."""
+
+import numpy as np
+import pytest
+from numpy.testing import assert_allclose, assert_array_equal
+
+import nanproof as nf
+from frameworks import FRAMEWORKS, normal
+
+MILLION = 10**6
+
+
+def segment_softmax(x, ids, count):
+    weights = np.exp(x.astype(float))
+    return weights / np.bincount(ids, weights, count)[ids]
+
+
+@pytest.mark.parametrize("nodes", [100_000, 2])
+def test_a_million_edges(nodes, route):
+    fw, x, g = FRAMEWORKS["torch"](), 3 * normal(MILLION), normal(MILLION, seed=1) + 2
+    ids = np.random.default_rng(0).integers(nodes, size=MILLION)
+    p = segment_softmax(x, ids, nodes)
+    assert_allclose(nf.segment_softmax(fw.array(x), ids), p, 1e-5)
+    weighted = lambda x: nf.segment_softmax(x, ids, nodes) * fw.array(g)  # noqa: E731
+    slope = fw.gradients(weighted, fw.array(x))[0].numpy()
+    assert_allclose(slope / p, g - np.bincount(ids, p * g)[ids], atol=2e-5)
+
+
+@pytest.mark.parametrize("rise", [0, 1e-4])
+def test_a_prefix_of_a_million(rise, route):
+    fw, x = FRAMEWORKS["torch"](), (normal(MILLION) + rise * np.arange(MILLION)).astype("f4")
+    weights = np.exp(x.astype(np.longdouble))
+    totals = np.cumsum(weights)
+    assert_allclose(nf.logcumsumexp(fw.array(x)), np.log(totals).astype(float), 1e-6, 1e-6)
+    slope = weights * np.cumsum(1 / totals[::-1])[::-1]
+    assert_allclose(fw.gradients(nf.logcumsumexp, fw.array(x))[0], slope.astype(float), 1e-5)
+
+
+def test_compiled_code_takes_traced_ids_and_marks_a_bad_one(ad):
+    x, ids = normal(70), np.arange(70) % 3
+    expected = segment_softmax(x, ids, 3)
+    compiled = ad.compile(lambda x, ids: nf.segment_softmax(x, ids, 3))
+    assert_allclose(ad.numpy(compiled(ad.array(x), ad.array(ids))), expected, 1e-5)
+    ids[5] = 3
+    assert_array_equal(np.isnan(ad.numpy(compiled(ad.array(x), ad.array(ids)))), ids == 3)
+
+
+def test_a_graph_need_not_know_any_size():
+    tf = pytest.importorskip("tensorflow")
+
+    @tf.function(input_signature=[tf.TensorSpec([None]), tf.TensorSpec([None], tf.int32)])
+    def both(x, ids):
+        return nf.segment_logsumexp(x, ids, tf.reduce_max(ids) + 1), nf.logcumsumexp(x)
+
+    for length in (1, 9, 5000):
+        x, ids = normal(length), np.arange(length, dtype="int32") % 3
+        totals, prefixes = both(x, ids)
+        assert_allclose(totals, np.log(np.bincount(ids, np.exp(x))), 1e-5, 1e-6)
+        assert_allclose(prefixes, np.logaddexp.accumulate(x.astype(float)), 1e-5, 1e-6)
+
+
+def test_nothing_to_divide(fw):
+    none = fw.array(np.zeros((0, 2)))
+    assert nf.segment_softmax(none, np.zeros(0, int)).shape == (0, 2)
+    assert_array_equal(fw.numpy(nf.segment_logsumexp(none, [], 3)), np.full((3, 2), -np.inf))
+    assert nf.logcumsumexp(none, 0).shape == (0, 2)
+    padding = fw.array([np.nan, 1.0])
+    assert_array_equal(fw.numpy(nf.segment_softmax(padding, [-1, -7])), [0, 0])
+    assert nf.segment_logsumexp(padding, [-1, -7]).shape == (0,)
+    assert fw.numpy(nf.logcumsumexp(fw.array(2.0))) == 2
+
+
+@pytest.mark.parametrize(
+    ("ids", "count", "error", "cause"),
+    [
+        ([0, 1, 2], 2, ValueError, r"value 2 at index 2: .* below num_segments \(2\)"),
+        ([0, 0.5, 1], None, ValueError, "value 0.5 at index 1: an id must be a whole number"),
+        (np.array([0, 2**63, 1], "uint64"), 2, ValueError, "at index 1"),
+        ([0, 1], 2, ValueError, r"`segment_ids` has shape \(2,\)"),
+        ([0, 1, 1], 2.0, TypeError, "`num_segments` must be an integer"),
+        ([0, 1, 1], -1, ValueError, "`num_segments` must be in"),
+    ],
+)
+def test_bad_ids_are_named(fw, ids, count, error, cause):
+    with pytest.raises(error, match=cause):
+        nf.segment_softmax(fw.array([1.0, 2.0, 3.0]), ids, count)
+
+
+def test_compiled_code_needs_the_number_of_segments():
+    jax = pytest.importorskip("jax")
+    with pytest.raises(ValueError, match="`num_segments` is None, but compiled code"):
+        jax.jit(nf.segment_softmax)(np.ones(2), np.arange(2))
+    with pytest.raises(TypeError, match="`num_segments` is traced"):
+        jax.jit(nf.segment_softmax)(np.ones(2), np.arange(2), 2)
