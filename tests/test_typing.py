@@ -23,6 +23,7 @@ assert_type(nf.softmax([1.0, 2.0]), NDArray[Any])
 assert_type(nf.xlogy(2.0, x), Tensor)
 assert_type(nf.kl_divergence(host, x), Tensor)
 assert_type(nf.apply_where(x, abs, x), Tensor)
+assert_type(nf.logsumexp(x, return_sign=True), tuple[Tensor, Tensor])
 assert_type(nf.attention(x, x, x, return_weights=True), tuple[Tensor, Tensor])
 """
 

@@ -4,11 +4,24 @@ import optax
 from jax.scipy import special
 
 from benchmarks.frameworks import Framework
+from benchmarks.inputs import segments_for
 
 
 def _kl_from_logits(p, q):
     log_p, log_q = jax.nn.log_softmax(p), jax.nn.log_softmax(q)
     return (jnp.exp(log_p) * (log_p - log_q)).sum(-1)
+
+
+def _jensen_shannon(p, q):
+    logs = jax.nn.log_softmax(p), jax.nn.log_softmax(q)
+    mixture = jnp.logaddexp(*logs) - jnp.log(2.0)
+    return sum(jnp.exp(own) * (own - mixture) for own in logs).sum(-1) / 2
+
+
+def _segment_softmax(x, ids):
+    count = segments_for(len(ids))
+    weights = jnp.exp(x - jax.ops.segment_max(jax.lax.stop_gradient(x), ids, count)[ids])
+    return weights / jax.ops.segment_sum(weights, ids, count)[ids]
 
 
 def _smoothed(x, labels):
@@ -67,6 +80,22 @@ class Jax(Framework):
         "std": lambda x: x.std(-1),
         "cosine_similarity": optax.cosine_similarity,
         "angle": lambda a, b: jnp.arccos(optax.cosine_similarity(a, b)),
+        "log_softplus": lambda x: jnp.log(jax.nn.softplus(x)),
+        "inverse_softplus": lambda x: jnp.log(jnp.expm1(x)),
+        "log_cosh": optax.log_cosh,
+        "logsumexp, weighted": lambda x, w: jax.nn.logsumexp(x, -1, w),
+        "logcumsumexp": lambda x: jax.lax.cumlogsumexp(x, x.ndim - 1),
+        "segment_softmax": _segment_softmax,
+        "log_prob": lambda x, y: -optax.softmax_cross_entropy_with_integer_labels(x, y),
+        "js_divergence_from_logits": _jensen_shannon,
+        "kl_estimate": lambda p, q: jnp.exp(q - p) - 1 - (q - p),
+        "sigmoid_cross_entropy, focal": lambda x, p: optax.sigmoid_focal_loss(x, p).mean(),
+        "atan2": jnp.atan2,
+        "sum, masked": lambda x, mask: x.sum(-1, where=mask),
+        "mean, masked": lambda x, mask: x.mean(-1, where=mask),
+        "var": lambda x: x.var(-1),
+        "standardize": jax.nn.standardize,
+        "rms_normalize": lambda x: x * jax.lax.rsqrt((x * x).mean(-1, keepdims=True) + 1e-5),
         "filter_logits, top_k=5": lambda x: jnp.where(
             x < jax.lax.top_k(x, 5)[0][..., -1:], -jnp.inf, x
         ),

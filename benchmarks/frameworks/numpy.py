@@ -1,5 +1,5 @@
 import numpy as np
-from scipy import special
+from scipy import special, stats
 
 from benchmarks.frameworks import Framework, repeated
 
@@ -62,6 +62,21 @@ class NumPy(Framework):
         "std": lambda x: x.std(-1),
         "cosine_similarity": _cosine,
         "angle": lambda a, b: np.arccos(_cosine(a, b)),
+        "log_softplus": lambda x: np.log(special.softplus(x)),
+        "inverse_softplus": lambda x: np.log(np.expm1(x)),
+        "log_cosh": lambda x: np.log(np.cosh(x)),
+        "logsumexp, weighted": lambda x, w: special.logsumexp(x, -1, w),
+        "logcumsumexp": lambda x: np.logaddexp.accumulate(x, -1),
+        "log_prob": lambda x, y: np.take_along_axis(special.log_softmax(x, -1), y[:, None], -1),
+        "entropy, normalize": lambda p: stats.entropy(p, axis=-1),
+        "kl_divergence, normalize": lambda p, q: stats.entropy(p, q, axis=-1),
+        "kl_estimate": lambda p, q: np.exp(d := q - p) - 1 - d,
+        "atan2": np.atan2,
+        "sum, masked": lambda x, mask: (x * mask).sum(-1),
+        "mean, masked": lambda x, mask: (x * mask).sum(-1) / mask.sum(-1),
+        "var": lambda x: x.var(-1),
+        "standardize": lambda x: stats.zscore(x, -1),
+        "rms_normalize": lambda x: x / np.sqrt((x * x).mean(-1, keepdims=True) + 1e-5),
         "filter_logits, top_k=5": lambda x: np.where(
             x < np.partition(x, -5)[..., -5:-4], -np.inf, x
         ),

@@ -62,6 +62,16 @@ class TensorFlow(Framework):
         "std": lambda x: tf.math.reduce_std(x, -1),
         "cosine_similarity": _cosine,
         "angle": lambda a, b: tf.acos(_cosine(a, b)),
+        "log_softplus": lambda x: tf.math.log(tf.math.softplus(x)),
+        "inverse_softplus": lambda x: tf.math.log(tf.math.expm1(x)),
+        "log_cosh": lambda x: tf.math.log(tf.cosh(x)),
+        "logcumsumexp": lambda x: tf.math.cumulative_logsumexp(x, -1),
+        "log_prob": lambda x, y: -tf.nn.sparse_softmax_cross_entropy_with_logits(y, x),
+        "kl_estimate": lambda p, q: tf.exp(d := q - p) - 1 - d,
+        "atan2": tf.atan2,
+        "mean, masked": lambda x, mask: _sum(x * (kept := tf.cast(mask, x.dtype))) / _sum(kept),
+        "var": lambda x: tf.math.reduce_variance(x, -1),
+        "rms_normalize": lambda x: x * tf.math.rsqrt(tf.reduce_mean(x * x, -1, True) + 1e-5),
         "filter_logits, top_k=5": lambda x: tf.where(
             x < tf.math.top_k(x, 5)[0][..., -1:], -math.inf, x
         ),

@@ -118,7 +118,7 @@ def test_split_arrays_match_and_are_never_gathered(conformance, backend, mode):
 
 def test_the_triton_kernels_hold_in_the_interpreter(conformance):
     pytest.importorskip("triton")
-    functions = [name for name, record in RECORDS.items() if record.form not in ("draw", "head")]
+    functions = [name for name, record in RECORDS.items() if record.has_triton_kernels]
     options = f"--function {','.join(functions)} --inputs rows,options"
     run = conformance(f"--backend torch {options}", device="triton-interpreter")
     assert run.status == 0, run.output

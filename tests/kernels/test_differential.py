@@ -30,8 +30,7 @@ WITH_VARIANTS = {
     "js_divergence_from_logits",
     "logcumsumexp",
 }
-# These sort or scan, which only the CPU's kernels do.
-DERIVED = [name for name in NAMES if not RECORDS[name].ordered]
+DERIVED = [name for name in NAMES if RECORDS[name].has_triton_kernels]
 POSITIVE = {"probs", "p", "q", "target"}
 
 

@@ -21,7 +21,7 @@ pytestmark = pytest.mark.skipif(
 INTERPRETED = {"TRITON_INTERPRET": "1", "NANPROOF_KERNELS": "triton"}
 TYPES = {"float32": "fp32", "float16": "fp16", "bfloat16": "bf16", "float64": "fp32", "bool": "i1"}
 TYPES |= {"int64": "i64", "uint8": "u8"}
-WITH_KERNELS = [name for name, record in RECORDS.items() if record.form not in ("draw", "head")]
+WITH_KERNELS = [name for name, record in RECORDS.items() if record.has_triton_kernels]
 
 
 @pytest.fixture

@@ -26,11 +26,11 @@ def _has_float64(call: Call) -> bool:
 def has_route(route: str, call: Call) -> bool:
     """Say whether the docs promise a call the route `triton` or `portable`."""
     record, first = RECORDS.get(call.function), next(iter(call.arrays.values()))
-    if record is None or record.form in ("draw", "head") or record.ordered or not first.size:
+    if record is None or not record.has_triton_kernels or not first.size:
         return False
     if route == "triton":
         return not _has_float64(call)
-    return record.form != "entry"
+    return bool(record.form != "entry")
 
 
 @contextmanager

@@ -102,7 +102,7 @@ def _weighted_logsumexp(
         raise UnspecifiedError(may_be_nan=True)  # rounding decides the sign
     if total.value < 0 and not return_sign:
         return NAN
-    return tape.log(abs(total)) + (top + mp.log(size))
+    return tape.log(abs(total)) + Number(top + mp.log(size))
 
 
 def _share(context: Context, term: Number) -> Number:
@@ -266,7 +266,7 @@ def js_divergence_from_logits(
             if i in other and other[i].value == own[i].value:
                 log_ratio.value = mp.mpf(0)  # which the logarithms above round
             terms[i] = mass * log_ratio
-        return context.total(terms) * -share
+        return context.total(terms) * Number(-share)
 
     return part(log_p, log_q, mp.mpf(beta)) + part(log_q, log_p, 1 - mp.mpf(beta))
 

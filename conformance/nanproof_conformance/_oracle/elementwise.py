@@ -122,7 +122,7 @@ def log_cosh(context: Context, x: Number) -> Number:
     if not x.is_finite:
         return Number(abs(x.value))
     if abs(x.value) > 1:
-        return logaddexp(context, x, -x) - mp.log(2)
+        return logaddexp(context, x, -x) - Number(mp.log(2))
     twice_sinh = tape.expm1(x * 0.5) - tape.expm1(x * -0.5)
     return tape.log1p(twice_sinh * twice_sinh * 0.5)
 

@@ -58,6 +58,10 @@ class Record:
     def parameters(self) -> tuple[str, ...]:
         return self.positional or tuple(self.operands)
 
+    @property
+    def has_triton_kernels(self) -> bool:
+        return self.form in ("entry", "row", "total", "loss") and not self.ordered
+
     def result_dtype(self, dtype: FloatType) -> FloatType:
         return dtype.working if self.widens else dtype
 

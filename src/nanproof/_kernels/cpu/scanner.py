@@ -108,7 +108,7 @@ def _kernel(dtype: str, gradient: bool) -> Any:
                 return 0
             for row in range(first, min(first + fields[job.CHUNK], fields[job.TILES])):
                 start = row * length + (length - 1 if step < 0 else 0)
-                _along(x, incoming, origins, start, step, length, np.bool_(gradient))
+                _along(x, incoming, origins, start, step, length, gradient)
                 if gradient:
                     _back(x, incoming, origins, start + step * (length - 1), step, length)
 
