@@ -41,7 +41,7 @@ class Context:
     counts: Sequence[int] | None = None
     value_convention: str = ""
     slope_convention: str = ""
-    #: Whether a derivative divides by a number at the bottom of the dtype's range.
+    #: Whether a derivative rests on a number at the very end of the dtype's range.
     faint: bool = False
 
     def count(self, index: int) -> int:
@@ -64,6 +64,11 @@ class Context:
     def divisor(self, exact: Number) -> Number:
         """Note that derivatives are divided by this number, and return it."""
         self.faint |= bool(0 < abs(exact.value) < self.dtype.working.tiny * MARGIN)
+        return exact
+
+    def result(self, exact: Number) -> Number:
+        """Note a result that its allowed error may make infinite, and so a constant. Return it."""
+        self.faint |= bool(abs(abs(exact.value) / self.dtype.max - 1) < 4 * self.dtype.working.eps)
         return exact
 
     def overflows(self, exact: Number) -> bool:

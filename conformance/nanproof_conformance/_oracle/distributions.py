@@ -147,7 +147,10 @@ def _proportions(context: Context, counts: Mapping[int, Number]) -> dict[int, Nu
     if len(present) < len(counts):
         context.singular("a probability of 0")
     share = tape.reciprocal(context.total(present)) if present else NOUGHT
-    return {index: count * share for index, count in present.items()}
+    shares = {index: count * share for index, count in present.items()}
+    if sum(map(context.count, shares)) == 1:  # a reciprocal is rounded even here
+        next(iter(shares.values())).value = mp.mpf(1)
+    return shares
 
 
 def _in_base(nats: Number, base: float | None) -> Number:
@@ -261,10 +264,11 @@ def js_divergence_from_logits(
         """Return `share * KL(own, m)`, where `m / own = share + (1 - share) * other / own`."""
         terms = {}
         for i, mass in probabilities(context, own).items():
-            rest = other[i] - own[i] + mp.log(1 - share) if i in other else NEG_INF
-            log_ratio = logaddexp(context, Number(mp.log(share)), rest)
-            if i in other and other[i].value == own[i].value:
-                log_ratio.value = mp.mpf(0)  # which the logarithms above round
+            gap = other[i] - own[i] if i in other else NEG_INF
+            if abs(gap.value) < 1:
+                log_ratio = tape.log1p(tape.expm1(gap) * (1 - share))
+            else:
+                log_ratio = logaddexp(context, Number(mp.log(share)), gap + mp.log(1 - share))
             terms[i] = mass * log_ratio
         return context.total(terms) * Number(-share)
 

@@ -66,7 +66,7 @@ def std(context: Context, x: Row, where: Mask = None, correction: float = 0) -> 
     square = var(context, x, where, correction)
     if square.value == 0:
         return context.singular("a constant row")
-    return context.divisor(tape.sqrt(square)) if square.is_finite else square
+    return context.result(context.divisor(tape.sqrt(square))) if square.is_finite else square
 
 
 def _scaled(

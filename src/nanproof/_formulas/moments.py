@@ -5,7 +5,7 @@ import math
 from nanproof._core.backend import Backend
 from nanproof._core.dtypes import LARGEST, SMALLEST_NORMAL
 from nanproof._core.typing import Array
-from nanproof._formulas.guards import is_zero, larger, masked, nan_if_bad
+from nanproof._formulas.guards import is_zero, larger, masked, nan_if_bad, with_value
 
 # Leaves room to add up any row.
 _HEADROOM = 2.0**40
@@ -34,7 +34,8 @@ def constant_sum(backend: Backend, x: Array, count: Array | None = None) -> Arra
     plain, shrunk = backend.sum(value), backend.sum(value * (1 / _HEADROOM))
     if count is None:
         return xp.where(xp.isfinite(plain), plain, shrunk * _HEADROOM)
-    mean = xp.where(xp.isfinite(shrunk), within_range(backend, shrunk / count * _HEADROOM), shrunk)
+    mean = shrunk / count * _HEADROOM
+    mean = xp.where(xp.isfinite(shrunk), within_range(backend, mean), mean)
     return xp.where(xp.isfinite(plain), plain / count, mean)
 
 
@@ -86,7 +87,9 @@ class Extent:
             factor = within_range(backend, xp.where(self.infinite, 0.0, self.scale * unit))
             square = square + self._eps * factor * factor
         inverse = 1.0 / xp.sqrt(xp.where(is_zero(backend, square), 1.0, square))
-        return masked(backend, rows * (unit * inverse), self._mask)
+        # A result may be normal where `small` is not; but the derivatives of this product overflow.
+        value = backend.stop_gradient(rows * (unit * inverse))
+        return masked(backend, with_value(backend, value, small * inverse), self._mask)
 
 
 class Deviations(Extent):

@@ -5,7 +5,7 @@ import math
 from nanproof._core.backend import Backend
 from nanproof._core.dtypes import SMALLEST_NORMAL
 from nanproof._core.typing import Array
-from nanproof._formulas.guards import masked, relative_change, rescaling
+from nanproof._formulas.guards import masked, relative_change
 
 
 class SignedSum:
@@ -28,10 +28,14 @@ class SignedSum:
         peak = backend.max(logs)
         top = backend.argmax(logs - xp.where(xp.isinf(peak), 0.0, peak) + xp.log(sizes))
         self._origin = backend.pick(stop(self._x), top)
-        self._scale = rescaling(backend, backend.pick(sizes, top))
+        # The largest term is to be near 1 or above, so that the others underflow no sooner than
+        # their shares do, and to leave room for the sum.
+        size = backend.pick(sizes, top)
+        up = 1.0 / xp.where(size < 2.0**-4, size, 1.0)
+        down = xp.where(size > 2.0**88, 2.0**-40, xp.ones_like(size))
+        self._scale = up * down
         # A tiny weight may stand beside an exponential that overflows, so that comes in halves.
         half = xp.exp((logs - self._origin) * 0.5)
-        up, down = (xp.where(side, self._scale, 1.0) for side in (self._scale > 1, self._scale < 1))
         self._terms = stop(self._weights) * (half * up) * down * half
         self._total = backend.sum(xp.where(unbounded, limit, self._terms))
 

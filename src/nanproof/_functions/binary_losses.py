@@ -113,10 +113,12 @@ def _entries(
 def _plain(backend: Backend, x: Array, t: Array, pos_weight: Array | None) -> Array:
     """The two terms share their curved part."""
     xp, excess = backend.xp, softplus_excess(backend, x)
-    linear = gated_product(backend, x, xp.where(x > 0, 1.0 - t, -t))
+    slope = xp.where(x > 0, 1.0 - t, -t)
     if pos_weight is None:
-        return linear + excess
-    linear = gated_product(backend, linear, xp.where(x > 0, 1.0, pos_weight))
+        return gated_product(backend, x, slope) + excess
+    # A quarter, so that a tangent does not overflow before it meets a weight of 0.
+    quarter = gated_product(backend, x * 0.25, slope)
+    linear = 4.0 * gated_product(backend, quarter, xp.where(x > 0, 1.0, pos_weight))
     return linear + excess * (1.0 - t + t * pos_weight)
 
 
