@@ -31,7 +31,7 @@ from nanproof._core.graph import (
     with_shortcut,
 )
 from nanproof._core.series import exp_remainder, log1p_up_to_one
-from nanproof._formulas.divergence_terms import Mixture, kl_terms
+from nanproof._formulas.divergence_terms import MAGNIFIED, Mixture, kl_terms
 
 Option: TypeAlias = Node | None
 
@@ -191,12 +191,16 @@ def js_divergence_from_logits(
         graph, dtype, (p.prob, q.prob), *_log_ratios(dtype, p, q), (shares[0], shares[1])
     )
     parts = [row_sum(terms) for terms in mixture.terms]
-    total = shares[0] * parts[0] + shares[1] * parts[1]
+    total = (shares[0] * parts[0] + shares[1] * parts[1]) * (1 / MAGNIFIED)
     empty = (p.empty | q.empty) & ~isnan(total)
 
     def gradients(g: Node) -> tuple[Option, ...]:
         of_p, of_q = (
-            where(rows.weight.equals(0.0), 0.0, rows.prob * (logs + part) * -(g * share))
+            where(
+                rows.weight.equals(0.0),
+                0.0,
+                rows.prob * (logs + part * (1 / MAGNIFIED)) * -(g * share),
+            )
             for rows, logs, part, share in zip((p, q), mixture.logs, parts, shares, strict=True)
         )
         return _of_both(p, q, of_p, of_q, empty)

@@ -7,7 +7,7 @@ from nanproof._core.dtypes import SMALLEST_NORMAL
 from nanproof._core.series import exp_remainder
 from nanproof._core.typing import Array
 from nanproof._formulas.categorical import Categorical, Totals
-from nanproof._formulas.divergence_terms import Mixture, kl_terms
+from nanproof._formulas.divergence_terms import MAGNIFIED, Mixture, kl_terms
 from nanproof._formulas.guards import (
     is_zero,
     log_ratio,
@@ -109,6 +109,8 @@ class Comparison:
         backend, xp, p, q = self._backend, self._backend.xp, self._p, self._q
         d = stop_where(backend, xp.equal(p, 0.0) | xp.equal(q, 0.0), self._d)
         mixture = Mixture(xp, backend.dtype_of(d), (p, q), d, self._both, (p_share, q_share))
-        total = backend.sum(p_share * mixture.terms[0] + q_share * mixture.terms[1])
+        total = backend.sum(p_share * mixture.terms[0] + q_share * mixture.terms[1]) * (
+            1 / MAGNIFIED
+        )
         empty = self._p_rows.empty | self._q_rows.empty
         return xp.where(empty, zero_unless_nan(backend, total), total)

@@ -4,14 +4,19 @@ Summed as they are defined, the terms cancel when the rows are close. Adding `su
 0, makes each `p * (exp(d) - 1 - d)`, with `d = log(q / p)`, and none of those is negative.
 """
 
-from nanproof._core.series import exp_remainder
+from nanproof._core.series import EXP_REMAINDER, exp_remainder, polynomial
 from nanproof._core.typing import Array, Namespace
+
+# Keeps the terms of a sum that is just in the normal range from being flushed to 0.
+MAGNIFIED = 2.0**16
 
 
 def kl_terms(xp: Namespace, dtype: str, p: Array, q: Array, d: Array, known: Array) -> Array:
     """Where `d` is not `known`, it is 0 or `p` is."""
     small = known & (abs(d) <= 1)
-    return xp.where(small, p * exp_remainder(xp.where(small, d, 0.0), dtype), q - p * (1.0 + d))
+    near = xp.where(small, d, 0.0)
+    series = p * near * near * polynomial(near, EXP_REMAINDER[dtype])
+    return xp.where(small, series, q - p * (1.0 + d))
 
 
 class Mixture:
@@ -20,7 +25,7 @@ class Mixture:
     Attributes
     ----------
     logs : `log(m / p)` and `log(m / q)`, which are finite even where those are 0
-    terms : those of `KL(p, m)` and `KL(q, m)`
+    terms : those of `KL(p, m)` and `KL(q, m)`, times `MAGNIFIED`
     """
 
     def __init__(
@@ -43,6 +48,7 @@ class Mixture:
         near = loss > -0.25
         lead = xp.where(near, xp.log1p(xp.where(near, loss, 0.0)), xp.log(major + minor * ratio))
         self.logs = xp.where(p_leads, lead, lead - drop), xp.where(p_leads, lead - drop, lead)
+        p, q = p * MAGNIFIED, q * MAGNIFIED
         m = p_share * p + q_share * q
         self.terms = (
             kl_terms(xp, dtype, p, m, self.logs[0], both | p_leads),
