@@ -1,14 +1,18 @@
-"""Every private name of torch's that the routes rely on, looked up once.
+"""Every private name of torch's that nanproof relies on.
 
-If a release drops one, `MISSING` says which, and only the formulas run.
+If a release drops one that the routes need, `MISSING` says which, and only the formulas run.
 """
 
 import functools
+import inspect
 import sys
+from collections.abc import Callable
+from types import FrameType, FunctionType
 from typing import Any
 
 import torch
 from torch.autograd import forward_ad
+from torch.utils import checkpoint
 
 _missing: list[str] = []
 
@@ -35,6 +39,10 @@ LIBRARY = _private(torch, "_C.__file__")
 MISSING = ", ".join(_missing)
 
 
+class ModeOfOurOwn(torch.overrides.TorchFunctionMode):  # type: ignore[misc]
+    """A mode that only hands calls to nanproof, and so is no reason to avoid a kernel."""
+
+
 def is_transformed() -> bool:
     """Whether `torch.func` or forward mode is at work. Both ignore a custom backward in silence."""
     return bool(_transforms_are_active() or forward_ad._current_level >= 0)
@@ -58,7 +66,9 @@ def is_watched() -> bool:
     if not _has_function_modes():
         return False
     default_device = getattr(sys.modules.get("torch.utils._device"), "DeviceContext", None)
-    return any(type(mode) is not default_device for mode in _function_modes())
+    return not all(
+        type(mode) is default_device or isinstance(mode, ModeOfOurOwn) for mode in _function_modes()
+    )
 
 
 def is_traced() -> bool:
@@ -79,3 +89,72 @@ def assert_async(flag: Any, message: str) -> None:
 def bare_apply(function: Any) -> Any:
     """A Function's `apply` without the Python wrapper, which only serves `torch.func`."""
     return function.apply if MISSING else vars(_FunctionBase)["apply"].__get__(None, function)
+
+
+# The rest serves `nanproof.torch`.
+
+# The method by which `DataParallel` copies a module.
+REPLICATE = "_replicate_for_data_parallel"
+
+_REENTRANT = checkpoint.CheckpointFunction.forward.__code__
+_NOT_REENTRANT = inspect.unwrap(checkpoint.checkpoint).__code__
+
+
+def is_in_our_mode() -> bool:
+    return any(isinstance(mode, ModeOfOurOwn) for mode in _function_modes())
+
+
+def overrides_functions(subclass: Any) -> bool:
+    """Whether a subclass of `Tensor` gives torch's functions meanings of its own."""
+    handler = subclass.__torch_function__
+    if handler is torch._C._disabled_torch_function_impl:
+        return False
+    return getattr(handler, "__func__", None) is not torch.Tensor.__torch_function__.__func__
+
+
+def without_dispatch(function: Any) -> Callable[..., Any]:
+    """A copy of one of torch's Python functions that runs its body even under a mode.
+
+    `torch.overrides.redispatch_function` does the like, but only in torch 2.13 and later.
+    """
+    names = ("has_torch_function", "has_torch_function_unary", "has_torch_function_variadic")
+    scope = {**function.__globals__, **dict.fromkeys(names, _never)}
+    copy = FunctionType(function.__code__, scope, None, function.__defaults__)
+    copy.__kwdefaults__ = function.__kwdefaults__
+    return copy
+
+
+def _never(*_: object) -> bool:
+    return False
+
+
+def open_checkpoints() -> list[tuple[object, str]]:
+    """Where each checkpoint around this call keeps the function to run again, outermost first.
+
+    Torch offers no hook for this, so they are read from the call stack. A compiled checkpoint runs
+    its graph again, and needs nothing.
+    """
+    found: list[tuple[object, str]] = []
+    if torch.compiler.is_dynamo_compiling():
+        return found
+    frame: FrameType | None = sys._getframe(1)
+    while frame is not None:
+        if frame.f_code is _REENTRANT:
+            found.append((frame.f_locals.get("ctx"), "run_function"))
+        elif frame.f_code is _NOT_REENTRANT:
+            steps = getattr(frame.f_locals.get("gen"), "gi_frame", None)
+            found.append((steps and steps.f_locals.get("new_frame"), "recompute_fn"))
+        frame = frame.f_back
+    return [(owner, name) for owner, name in reversed(found) if hasattr(owner, name)]
+
+
+def implicit_softmax_dim(name: str, rank: int, stacklevel: int) -> int:
+    """The dimension that `F.softmax` takes if given none, with its warning."""
+    dim: int = torch.nn.functional._get_softmax_dim(name, rank, stacklevel + 1)
+    return dim
+
+
+def legacy_reduction(size_average: bool | None, reduce: bool | None) -> str:
+    """The reduction that a loss's deprecated arguments stand for, with their warning."""
+    reduction: str = torch.nn._reduction.legacy_get_string(size_average, reduce)
+    return reduction

@@ -1,0 +1,133 @@
+"""A categorical distribution that survives masks and infinities."""
+
+import math
+from collections.abc import Sequence
+from typing import ClassVar
+
+import torch
+from torch import Tensor, distributions
+from torch.distributions import constraints
+from torch.distributions.utils import lazy_property
+
+import nanproof as nf
+from nanproof._calls.arguments import check_broadcasts_to
+from nanproof.torch._dtypes import as_float, widened
+
+
+class Categorical(distributions.Categorical):  # type: ignore[misc]
+    """`torch.distributions.Categorical`, with a mask, and with no clipping of probabilities.
+
+    A class that is masked, `-inf` or of probability 0 is never drawn, has log-probability `-inf`,
+    and adds nothing to the entropy or to a KL divergence. Classes that are `+inf` share the mass.
+
+    Parameters
+    ----------
+    probs, logits : Tensor
+        One of the two, with the classes on the last axis. Neither has to be normalised.
+    mask : Tensor of bool, optional
+        Broadcasts to them. A class where it is false is excluded, and may hold anything. A row
+        with every class masked is padding: its `log_prob` and entropy are 0, and `sample` raises.
+    validate_args : bool, optional
+        As in torch: whether to raise at once for a NaN or a negative probability.
+    """
+
+    arg_constraints: ClassVar = {
+        "probs": constraints.independent(constraints.nonnegative, 1),  # an empty row sums to 0
+        "logits": constraints.real_vector,
+    }
+
+    def __init__(
+        self,
+        probs: Tensor | None = None,
+        logits: Tensor | None = None,
+        mask: Tensor | None = None,
+        validate_args: bool | None = None,
+    ) -> None:
+        name, given = ("logits", logits) if probs is None else ("probs", probs)
+        if given is None or (probs is not None and logits is not None):
+            raise ValueError("Pass either `probs` or `logits`, and not both.")
+        given = as_float(given)
+        if given.ndim == 0:
+            raise ValueError(f"`{name}` is 0-d; it needs an axis of classes.")
+        self.mask = None if mask is None else _checked_mask(mask, given)
+        # Halves are normalised in float32, and only the results are rounded.
+        if probs is None:
+            self._log_probs = nf.log_softmax(widened(given), where=self.mask)
+            self._param = self.logits = self._log_probs.to(given.dtype)
+        else:
+            shares = _shares(widened(given), self.mask)
+            self._log_probs = nf.xlogy(1.0, shares)
+            self._param = self.probs = shares.to(given.dtype)
+        self._num_events = given.shape[-1]
+        distributions.Distribution.__init__(self, given.shape[:-1], validate_args=validate_args)
+
+    @lazy_property  # type: ignore[untyped-decorator]
+    def logits(self) -> Tensor:
+        return self._log_probs.to(self._param.dtype)
+
+    @lazy_property  # type: ignore[untyped-decorator]
+    def probs(self) -> Tensor:
+        return nf.softmax(self._log_probs).to(self._param.dtype)
+
+    def expand(
+        self, batch_shape: Sequence[int], _instance: "Categorical | None" = None
+    ) -> "Categorical":
+        new: Categorical = self._get_checked_instance(Categorical, _instance)
+        super().expand(batch_shape, new)
+        new._log_probs = self._log_probs.expand(new.param_shape)
+        new.mask = None if self.mask is None else self.mask.expand(new.param_shape)
+        return new
+
+    def sample(self, sample_shape: Sequence[int] = ()) -> Tensor:
+        draws = nf.sample(self._log_probs, num_samples=math.prod(sample_shape))
+        return draws.movedim(-1, 0).reshape((*sample_shape, *self.batch_shape)).contiguous()
+
+    def log_prob(self, value: Tensor) -> Tensor:
+        if not isinstance(value, Tensor):
+            raise TypeError(f"`value` must be a tensor of classes, got {type(value).__name__}.")
+        shape = torch.broadcast_shapes(value.shape, self.batch_shape)
+        nll = nf.nll_loss(
+            self._log_probs.expand(*shape, self._num_events),
+            value.expand(shape),
+            ignore_index=None,
+            sample_weight=None if self.mask is None else self.mask.any(-1).expand(shape),
+            reduction="none",
+        )
+        return (0.0 - nll).to(self._param.dtype)
+
+    def entropy(self) -> Tensor:
+        return nf.entropy_from_logits(self._log_probs).to(self._param.dtype)
+
+
+def _checked_mask(mask: Tensor, like: Tensor) -> Tensor:
+    mask = torch.as_tensor(mask, device=like.device)
+    if mask.is_floating_point():
+        raise TypeError(
+            f"`mask` has dtype {mask.dtype}, but a float mask may be additive. Pass a bool or "
+            "integer mask that is true where classes are kept."
+        )
+    check_broadcasts_to("mask", tuple(mask.shape), tuple(like.shape))
+    return mask.bool().expand(like.shape)
+
+
+def _shares(weights: Tensor, mask: Tensor | None) -> Tensor:
+    """Weights over their total. Taking the direction first deals with overflow and infinities."""
+    direction = nf.normalize(weights if mask is None else torch.where(mask, weights, 0.0))
+    return nf.divide_no_nan(direction, direction.sum(-1, keepdim=True))
+
+
+def _log_probs(distribution: distributions.Categorical) -> Tensor:
+    if isinstance(distribution, Categorical):
+        return distribution._log_probs
+    # Torch's logits are clipped where a probability is 0.
+    return distribution.logits.masked_fill(distribution.probs == 0, -math.inf)
+
+
+def _kl_divergence(p: distributions.Categorical, q: distributions.Categorical) -> Tensor:
+    divergence = nf.kl_divergence_from_logits(_log_probs(p), _log_probs(q))
+    return divergence.to(torch.promote_types(p._param.dtype, q._param.dtype))
+
+
+distributions.register_kl(Categorical, Categorical)(_kl_divergence)
+distributions.register_kl(Categorical, distributions.Categorical)(_kl_divergence)
+distributions.register_kl(distributions.Categorical, Categorical)(_kl_divergence)

@@ -1,0 +1,54 @@
+"""Elementwise functions, with torch's signatures."""
+
+import torch
+from torch import Tensor
+from torch.nn import functional as F
+
+import nanproof as nf
+from nanproof.torch._coverage import instead_of, require, require_floats, written_to
+from nanproof.torch._dtypes import as_float, promoted, widened, widened_by_autocast
+
+
+@instead_of(F.softplus)
+def softplus(input: Tensor, beta: float = 1.0, threshold: float = 20.0) -> Tensor:
+    """`torch.nn.functional.softplus`. An infinite input gets gradient 0."""
+    require_floats(input)
+    require(beta != 0)
+    input = widened_by_autocast(input)
+    scaled = input if beta == 1 else widened(input) * beta
+    curve = nf.softplus(scaled) if beta == 1 else (nf.softplus(scaled) / beta).to(input.dtype)
+    return torch.where((scaled > threshold) & input.isfinite(), input, curve)
+
+
+@instead_of(F.logsigmoid)
+def logsigmoid(input: Tensor) -> Tensor:
+    """`torch.nn.functional.logsigmoid`. An infinite input gets gradient 0."""
+    require_floats(input)
+    return nf.log_sigmoid(input)
+
+
+@instead_of(torch.logaddexp)
+def logaddexp(input: Tensor, other: Tensor, *, out: Tensor | None = None) -> Tensor:
+    """`torch.logaddexp`. An infinite result has gradient 0."""
+    require(isinstance(input, Tensor) and isinstance(other, Tensor))
+    require(input.is_floating_point() or other.is_floating_point())
+    return written_to(out, nf.logaddexp(*promoted(input, other)))
+
+
+@instead_of(torch.xlogy)
+def xlogy(input: Tensor | float, other: Tensor | float, *, out: Tensor | None = None) -> Tensor:
+    """`torch.xlogy`. Where both arguments are 0, so are both gradients."""
+    require(isinstance(input, Tensor) or isinstance(other, Tensor))
+    return written_to(out, nf.xlogy(*promoted(input, other)))
+
+
+@instead_of(torch.special.entr)
+def entr(input: Tensor, *, out: Tensor | None = None) -> Tensor:
+    """`torch.special.entr`. It has gradient 0 at 0, and is NaN below it."""
+    return written_to(out, 0.0 - nf.xlogx(as_float(input)))
+
+
+@instead_of(torch.sqrt)
+def sqrt(input: Tensor, *, out: Tensor | None = None) -> Tensor:
+    """`torch.sqrt`. It has gradient 0 at 0."""
+    return written_to(out, nf.sqrt(as_float(input)))

@@ -1,0 +1,314 @@
+"""`patched` and `patch`: what they reach, what they leave alone, and what `remove` restores."""
+
+import contextlib
+import copy
+import functools
+import inspect
+import io
+import math
+import threading
+
+import pytest
+
+import nanproof as nf
+
+torch = pytest.importorskip("torch")
+
+from torch import nn  # noqa: E402
+from torch.nn import functional as F  # noqa: E402
+from torch.testing import assert_close  # noqa: E402
+from torch.utils.checkpoint import checkpoint  # noqa: E402
+
+from nanproof.torch import functional, patch, patched  # noqa: E402
+
+PADDING = torch.tensor([[False, False, True], [True, True, True]])
+
+
+def masked():
+    return torch.tensor([[0.0, 0.0], [-math.inf, -math.inf]], requires_grad=True)
+
+
+def is_patched():
+    return not masked().softmax(1).isnan().any()
+
+
+class Call(nn.Module):
+    def __init__(self, function):
+        super().__init__()
+        self.function = function
+
+    def forward(self, x, factor=1):
+        return self.function(x) * factor
+
+
+def encoder(dropout=0.0):
+    return nn.TransformerEncoder(nn.TransformerEncoderLayer(8, 2, 16, dropout, batch_first=True), 2)
+
+
+SPELLINGS = {
+    "function": lambda x: torch.softmax(x, 1),
+    "keywords": lambda x: torch.softmax(input=x, dim=1),
+    "positional dtype": lambda x: torch.softmax(x, 1, torch.float32),
+    "NumPy's keyword": lambda x: x.softmax(axis=1),
+    "special": lambda x: torch.special.softmax(x, 1),
+    "functional": lambda x: F.softmax(x, dim=1),
+    "module": nn.Softmax(1),
+    "softmin": lambda x: F.softmin(-x, 1),
+    "log function": lambda x: torch.log_softmax(x, 1).exp(),
+    "log method": lambda x: x.log_softmax(-1).exp(),
+    "log special": lambda x: torch.special.log_softmax(x, 1).exp(),
+    "log module": lambda x: nn.functional.log_softmax(x, 1).exp(),
+    "logsumexp": lambda x: torch.logsumexp(x, [1], True).exp().expand(2, 2) / 4,
+    "logsumexp method": lambda x: x.logsumexp(axis=1, keepdims=True).exp().expand(2, 2) / 4,
+    "logsumexp special": lambda x: torch.special.logsumexp(x, 1, True).exp().expand(2, 2) / 4,
+}
+
+
+@pytest.mark.parametrize("spelling", SPELLINGS.values(), ids=SPELLINGS)
+def test_every_spelling_follows_the_rules_by_kernels(spelling, taken):
+    x = masked()
+    with patched():
+        y = spelling(x)
+        (gradient,) = torch.autograd.grad(y[:, 0].sum(), x)
+    assert_close(y, torch.tensor([[0.5, 0.5], [0.0, 0.0]]))
+    assert_close(gradient.abs(), torch.tensor([[0.25, 0.25], [0.0, 0.0]]))
+    assert [route.name for route in taken] == ["kernel", "kernel"]
+
+
+def test_our_own_calls_keep_their_kernels(taken):
+    with patched(), patched():
+        nf.softmax(masked()), functional.softmax(masked(), 1)
+    assert [route.name for route in taken] == ["kernel", "kernel"]
+
+
+def test_other_threads_and_torchs_names_are_untouched():
+    seen, names = [], (dict(vars(F)), torch.softmax, torch.Tensor.softmax)
+    with patched():
+        thread = threading.Thread(target=lambda: seen.append(is_patched()))
+        thread.start()
+        thread.join()
+        assert is_patched()
+        assert (dict(vars(F)), torch.softmax, torch.Tensor.softmax) == names
+    assert seen == [False]
+    assert not is_patched()
+
+
+def test_an_interrupt_leaves_nothing_behind():
+    def interrupt(x):
+        raise KeyboardInterrupt
+
+    model = nn.Sequential(Call(interrupt))
+    patch(model)
+    with pytest.raises(KeyboardInterrupt):
+        model(masked())
+    assert not is_patched()
+
+
+@pytest.mark.usefixtures("formulas")
+@pytest.mark.filterwarnings("ignore:The PyTorch API of nested tensors")
+@pytest.mark.parametrize("training", [True, False])
+@pytest.mark.parametrize("autocast", [False, True])
+def test_an_encoder_survives_a_fully_padded_row(training, autocast):
+    plain, x = encoder(dropout=0.1).train(training), torch.randn(2, 3, 8)
+    model = copy.deepcopy(plain)
+    patch(model)
+    results = []
+    for one in (plain, model):
+        torch.manual_seed(1)
+        with torch.set_grad_enabled(training), torch.autocast("cpu", enabled=autocast):
+            # Torch's inference path cannot run under the CPU's autocast.
+            with torch.set_grad_enabled(training or (autocast and one is plain)):
+                results.append(one(x, src_key_padding_mask=PADDING))
+    assert results[1].isfinite().all()
+    tolerance = {"atol": 2**-5, "rtol": 0} if autocast else {}
+    assert_close(results[1][~PADDING], results[0][~PADDING], **tolerance)
+    if training:
+        results[1].square().sum().backward()
+        assert all(p.grad.isfinite().all() for p in model.parameters())
+
+
+@pytest.mark.usefixtures("formulas")
+@pytest.mark.parametrize("need_weights", [True, False])
+@pytest.mark.parametrize("inference", [True, False])
+def test_a_query_with_no_key_gives_the_output_bias(need_weights, inference):
+    layer, x = nn.MultiheadAttention(8, 2, batch_first=True).eval(), torch.randn(2, 3, 8)
+    nn.init.normal_(layer.out_proj.bias)
+    attend = functools.partial(layer, x, x, x, PADDING, need_weights)
+    with torch.inference_mode(inference):
+        expected = attend()[0]
+        with patched():
+            output, weights = attend()
+    assert expected[1].isnan().all() == (need_weights or inference)
+    assert_close(output[0], expected[0])
+    assert_close(output[1], layer.out_proj.bias.expand(3, 8))
+    assert not need_weights or not weights[1].any()
+
+
+@pytest.mark.usefixtures("formulas")
+@pytest.mark.parametrize("need_weights", [True, False])
+def test_padded_memory_may_hold_anything(need_weights):
+    layer = nn.MultiheadAttention(8, 2, batch_first=True)
+    x, memory = torch.randn(2, 4, 8), torch.randn(2, 3, 8)
+
+    def gradients(memory, need_weights):
+        output = layer(x, memory, memory, PADDING, need_weights)[0]
+        return output, torch.autograd.grad(output.square().sum(), list(layer.parameters()))
+
+    expected = gradients(memory, need_weights=False)
+    with patched():
+        assert_close(
+            gradients(memory.masked_fill(PADDING[..., None], math.nan), need_weights), expected
+        )
+
+
+def halves_squared(x):
+    return x.softmax(1).square()
+
+
+@pytest.mark.parametrize("reentrant", [True, False])
+@pytest.mark.parametrize("how", ["backward inside", "backward outside", "patch", "nested"])
+def test_a_checkpoint_recomputes_as_it_computed(reentrant, how, taken):
+    once = functools.partial(checkpoint, halves_squared, use_reentrant=reentrant)
+    twice = functools.partial(checkpoint, lambda x: once(x) * 1, use_reentrant=not reentrant)
+    x, model = masked(), Call(twice if how == "nested" else once)
+    if how == "patch":
+        patch(model)
+    with contextlib.nullcontext() if how == "patch" else patched():
+        loss = model(x)[:, 0].sum()
+        if how == "backward inside":
+            loss.backward()
+    if how != "backward inside":
+        loss.backward()
+    assert x.grad.tolist() == [[0.25, -0.25], [0, 0]]
+    assert {route.name for route in taken} == {"kernel"}
+
+
+@pytest.mark.parametrize("reentrant", [True, False])
+def test_a_checkpoint_around_a_patch_is_not_patched_whole(reentrant):
+    inner, seen, x = nn.Softmax(1), [], masked()
+    patch(inner)
+
+    def function(x):
+        seen.append(is_patched())
+        return inner(x)
+
+    checkpoint(function, x, use_reentrant=reentrant)[:, 0].sum().backward()
+    assert seen == [False, False]
+    assert x.grad.tolist() == [[0.25, -0.25], [0, 0]]
+
+
+def compiled(function, **options):
+    torch.compiler.reset()
+    return torch.compile(function, backend="aot_eager", **options)
+
+
+@pytest.mark.parametrize("how", ["around", "inside", "graph break"])
+def test_the_block_works_with_compile(how):
+    def function(x):
+        with contextlib.nullcontext() if how == "around" else patched():
+            if how == "graph break":
+                torch._dynamo.graph_break()
+            return checkpoint(halves_squared, x, use_reentrant=False)
+
+    x, function = masked(), compiled(function, fullgraph=how != "graph break")
+    with patched() if how == "around" else contextlib.nullcontext():
+        y = function(x)
+    y[:, 0].sum().backward()
+    assert x.grad.tolist() == [[0.25, -0.25], [0, 0]]
+    assert how != "around" or function(x).isnan().any()
+    assert not is_patched()
+
+
+def test_compiled_code_notices_a_patch_and_its_removal():
+    model = nn.Sequential(Call(halves_squared))
+    function = compiled(model, fullgraph=True)
+    assert function(masked()).isnan().any()
+    handle = patch(model)
+    assert function(masked()).tolist() == [[0.25, 0.25], [0, 0]]
+    handle.remove()
+    assert function(masked()).isnan().any()
+
+
+def test_a_compiled_encoder_layer_survives_a_fully_padded_row(taken):
+    model, x = encoder().layers[0].eval(), torch.randn(2, 3, 8)
+    expected = model(x, src_key_padding_mask=PADDING)
+    patch(model)
+    with torch.no_grad():
+        assert model.forward.__wrapped__(x, src_key_padding_mask=PADDING).isnan().any()
+        assert_close(compiled(model, fullgraph=True)(x, src_key_padding_mask=PADDING), expected)
+    assert "kernel" in {route.name for route in taken}
+
+
+def test_an_exported_model_keeps_the_rules():
+    model = Call(halves_squared)
+    patch(model)
+    program = torch.export.export(model, (torch.zeros(2, 2),))
+    assert program.module()(masked()).tolist() == [[0.25, 0.25], [0, 0]]
+
+
+def saved_and_loaded(model):
+    file = io.BytesIO()
+    torch.save(model, file)
+    file.seek(0)
+    return torch.load(file, weights_only=False)
+
+
+def replicated(model):
+    replica = model._replicate_for_data_parallel()
+    replica._modules = {name: replicated(part) for name, part in model.named_children()}
+    return replica
+
+
+@pytest.mark.parametrize("duplicate", [copy.deepcopy, saved_and_loaded, replicated])
+def test_a_copy_is_patched_and_runs_on_its_own_state(duplicate):
+    model = nn.Sequential(Call(halves_squared))
+    handle = patch(model)
+    other = duplicate(model)
+    handle.remove()
+    model[0].function = None
+    assert other(masked()).tolist() == [[0.25, 0.25], [0, 0]]
+
+
+def test_a_handle_that_is_copied_with_its_model_serves_the_copy():
+    model = Call(halves_squared)
+    other, handle = saved_and_loaded((model, patch(model)))
+    handle.remove()
+    assert other(masked()).isnan().any()
+    assert model(masked()).isfinite().all()
+
+
+def test_remove_restores_everything():
+    model = encoder()
+    model.layers[0].forward = functools.partial(model.layers[0].forward)
+    before = [dict(vars(part)) for part in model.modules()]
+    state, signature = model.state_dict(), inspect.signature(model.forward)
+    handle = patch(model)
+    assert_close(model.state_dict(), state, atol=0, rtol=0)
+    assert inspect.signature(model.forward) == signature
+    handle.remove()
+    handle.remove()
+    assert [vars(part) for part in model.modules()] == before
+
+
+@pytest.mark.parametrize("first", [0, 1])
+def test_patches_are_removed_in_any_order(first):
+    model = nn.Sequential(Call(halves_squared))
+    handles = [patch(model), patch(model[0])]
+    handles.pop(first).remove()
+    assert model[0](masked()).isfinite().all()
+    handles.pop().remove()
+    assert model(masked()).isnan().any()
+
+
+def test_remove_leaves_a_later_wrapper_in_place():
+    model = Call(halves_squared)
+    handle = patch(model)
+    model.forward = functools.partial(model.forward, factor=4)
+    assert model(masked()).tolist() == [[1, 1], [0, 0]]
+    handle.remove()
+    assert_close(model(masked()), torch.tensor([[1, 1], [math.nan] * 2]), equal_nan=True)
+
+
+def test_patch_names_what_it_cannot_take():
+    with pytest.raises(TypeError, match=r"must be a torch\.nn\.Module, got function"):
+        patch(halves_squared)
