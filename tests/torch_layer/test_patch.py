@@ -115,10 +115,10 @@ def test_an_encoder_survives_a_fully_padded_row(training, autocast):
     results = []
     for one in (plain, model):
         torch.manual_seed(1)
-        with torch.set_grad_enabled(training), torch.autocast("cpu", enabled=autocast):
-            # Torch's inference path cannot run under the CPU's autocast.
-            with torch.set_grad_enabled(training or (autocast and one is plain)):
-                results.append(one(x, src_key_padding_mask=PADDING))
+        # Torch's inference path overlooks the CPU's autocast, so it is no reference for that.
+        with_graph = training or (autocast and one is plain)
+        with torch.set_grad_enabled(with_graph), torch.autocast("cpu", enabled=autocast):
+            results.append(one(x, src_key_padding_mask=PADDING))
     assert results[1].isfinite().all()
     tolerance = {"atol": 2**-5, "rtol": 0} if autocast else {}
     assert_close(results[1][~PADDING], results[0][~PADDING], **tolerance)
@@ -229,14 +229,28 @@ def test_compiled_code_notices_a_patch_and_its_removal():
     assert function(masked()).isnan().any()
 
 
-def test_a_compiled_encoder_layer_survives_a_fully_padded_row(taken):
-    model, x = encoder().layers[0].eval(), torch.randn(2, 3, 8)
-    expected = model(x, src_key_padding_mask=PADDING)
-    patch(model)
+@pytest.mark.parametrize("norm_first", [False, True])
+def test_a_compiled_encoder_layer_survives_a_fully_padded_row(norm_first, taken):
+    activation, causal = ("gelu", torch.ones(3, 3).triu(1).bool()) if norm_first else ("relu", None)
+    model = nn.TransformerEncoderLayer(8, 2, 16, 0, activation, 0.1, True, norm_first).eval()
+    for parameter in model.parameters():
+        nn.init.normal_(parameter, std=0.5)
+    arguments = torch.randn(2, 3, 8), causal, PADDING
+    expected = model(*arguments)  # with a graph, torch avoids its inference path
     with torch.no_grad():
-        assert model.forward.__wrapped__(x, src_key_padding_mask=PADDING).isnan().any()
-        assert_close(compiled(model, fullgraph=True)(x, src_key_padding_mask=PADDING), expected)
+        assert model(*arguments).isnan().any()
+        patch(model)
+        assert_close(compiled(model, fullgraph=True)(*arguments), expected)
     assert "kernel" in {route.name for route in taken}
+
+
+@pytest.mark.filterwarnings("ignore:The PyTorch API of nested tensors")
+def test_a_patched_layer_takes_the_nested_tensor_of_its_encoder():
+    model, x = encoder().eval(), torch.randn(2, 3, 8)
+    with torch.no_grad():
+        expected = model(x, src_key_padding_mask=PADDING)
+        patch(model.layers)
+        assert_close(model(x, src_key_padding_mask=PADDING), expected)
 
 
 def test_an_exported_model_keeps_the_rules():

@@ -10,7 +10,7 @@ import nanproof as nf
 from nanproof._backends.torch.backend import TORCH
 from nanproof._formulas.visibility import visible_keys
 from nanproof._functions.attention import Causal
-from nanproof.torch._coverage import instead_of, require, require_floats
+from nanproof.torch._coverage import instead_of, is_seen_to_hold, require, require_floats
 from nanproof.torch._dtypes import narrowed_by_autocast, widened
 
 
@@ -58,15 +58,14 @@ def _for_each_head(shared: Tensor, query: Tensor) -> Tensor:
 
 
 def _where_and_bias(mask: Tensor | None, dtype: torch.dtype) -> tuple[Tensor | None, Tensor | None]:
+    require(mask is None or isinstance(mask, Tensor))
     if mask is None or mask.dtype == torch.bool:
         return mask, None
     mask = narrowed_by_autocast(mask)
     require(mask.dtype in (dtype, torch.float32))
     # Torch's layers spell a boolean mask as 0 and -inf, and a bias would rule out the fused route.
-    if mask.is_cpu and not mask.requires_grad:
-        visible = mask == 0
-        if TORCH.truth((visible | (mask == -math.inf)).all()):
-            return visible, None
+    if is_seen_to_hold(lambda mask: ((mask == 0) | (mask == -math.inf)).all(), mask):
+        return mask == 0, None
     return None, mask
 
 

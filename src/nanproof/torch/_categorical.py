@@ -59,6 +59,8 @@ class Categorical(distributions.Categorical):  # type: ignore[misc]
             self._log_probs = nf.xlogy(1.0, shares)
             self._param = self.probs = shares.to(given.dtype)
         self._num_events = given.shape[-1]
+        if given.numel() == 0:  # torch's checks fail on it
+            validate_args = False
         distributions.Distribution.__init__(self, given.shape[:-1], validate_args=validate_args)
 
     @lazy_property  # type: ignore[untyped-decorator]

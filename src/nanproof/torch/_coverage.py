@@ -13,7 +13,7 @@ from nanproof._backends.torch.backend import TORCH
 _Parameters = ParamSpec("_Parameters")
 _Result = TypeVar("_Result")
 
-FLOATS = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
+_FLOATS = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
 _NUMPY_KEYWORDS = {"axis": "dim", "keepdims": "keepdim"}
 
 
@@ -42,10 +42,10 @@ def instead_of(
 
 
 def is_ordinary(value: object) -> bool:
-    """False for what has its own idea of torch's functions: a sparse or masked tensor, a proxy."""
+    """False for a sparse, nested or complex tensor, and for what overrides torch's functions."""
     if not isinstance(value, Tensor):
         return not hasattr(type(value), "__torch_function__")
-    if value.layout is not torch.strided or value.is_nested:
+    if value.layout is not torch.strided or value.is_nested or value.is_complex():
         return False
     return type(value) is Tensor or not internals.overrides_functions(type(value))
 
@@ -56,15 +56,16 @@ def require(condition: object) -> None:
 
 
 def require_floats(*values: object) -> None:
-    require(all(isinstance(value, Tensor) and value.dtype in FLOATS for value in values))
+    require(all(isinstance(value, Tensor) and value.dtype in _FLOATS for value in values))
 
 
-def is_known_within(values: Tensor, low: float, high: float) -> bool:
-    """False also where looking is impossible, as in a trace, or would wait for a device."""
-    if not values.is_cpu or values.numel() == 0:
+def is_seen_to_hold(condition: Callable[[Tensor], Tensor], values: Tensor) -> bool:
+    """For choosing a faster way. False for values that are traced, move, or lie on a device."""
+    if torch.compiler.is_compiling() or internals.MISSING or internals.is_traced():
         return False
-    values = values.detach()
-    return bool(TORCH.truth((values.amin() >= low) & (values.amax() <= high)))
+    if values.requires_grad or not values.is_cpu or values.numel() == 0:
+        return False
+    return bool(TORCH.truth(condition(values)))
 
 
 def written_to(out: Tensor | None, result: Tensor) -> Tensor:

@@ -1,5 +1,7 @@
 """Torch's choice of dtypes, autocast included."""
 
+import functools
+
 import torch
 from torch import Tensor
 
@@ -35,16 +37,24 @@ def narrowed_by_autocast(tensor: Tensor) -> Tensor:
     return tensor.to(torch.get_autocast_dtype(tensor.device.type))
 
 
+def result_dtype(*operands: Tensor | float) -> torch.dtype:
+    """`torch.result_type` with a float among the operands, in a form that the compiler traces.
+
+    To torch, and not to nanproof, a 0-d tensor yields to any float tensor that has dimensions.
+    """
+    floats = [x for x in operands if isinstance(x, Tensor) and x.is_floating_point()]
+    dtypes = [x.dtype for x in floats if x.ndim] or [x.dtype for x in floats]
+    return functools.reduce(torch.promote_types, dtypes or [torch.get_default_dtype()])
+
+
 def as_float(tensor: Tensor) -> Tensor:
     """Integers and booleans as the default float."""
-    if not isinstance(tensor, Tensor):
-        raise TypeError(f"Expected a tensor, got {type(tensor).__name__}.")
-    return tensor.to(torch.result_type(tensor, 1.0))
+    if not isinstance(tensor, Tensor) or tensor.is_complex():
+        kind = tensor.dtype if isinstance(tensor, Tensor) else type(tensor).__name__
+        raise TypeError(f"Expected a tensor of real numbers, got {kind}.")
+    return tensor.to(result_dtype(tensor))
 
 
-def promoted(*pair: Tensor | float) -> list[Tensor]:
-    """Two operands as floats. To torch, and not to nanproof, a 0-d tensor is as weak as a number."""
-    dtype = torch.result_type(*pair)
-    if not (dtype.is_floating_point or dtype.is_complex):
-        dtype = torch.get_default_dtype()
-    return [value.to(dtype) if isinstance(value, Tensor) else float(value) for value in pair]
+def promoted(*operands: Tensor | float) -> list[Tensor]:
+    dtype = result_dtype(*operands)
+    return [x.to(dtype) if isinstance(x, Tensor) else float(x) for x in operands]

@@ -15,9 +15,10 @@ from torch.nn import functional as F
 
 import nanproof as nf
 from nanproof._backends.torch import internals
+from nanproof._calls.arguments import check_broadcasts_to
 from nanproof._functions.targets import REDUCTIONS, Reduction
-from nanproof.torch._coverage import instead_of, is_known_within, require, require_floats
-from nanproof.torch._dtypes import loss_dtype, widened
+from nanproof.torch._coverage import instead_of, is_seen_to_hold, require, require_floats
+from nanproof.torch._dtypes import loss_dtype, result_dtype, widened
 
 
 def _reduction(size_average: bool | None, reduce: bool | None, reduction: str) -> Reduction:
@@ -36,6 +37,10 @@ def _reduced(losses: Tensor, reduction: Reduction, total_weight: Tensor | None =
     if total_weight is None:
         return (losses / max(losses.numel(), 1)).sum()
     return nf.divide_no_nan(losses, total_weight.detach()).sum()
+
+
+def _are_probabilities(target: Tensor) -> Tensor:
+    return (target.amin() >= 0) & (target.amax() <= 1)
 
 
 def _class_axis(input: Tensor, weight: Tensor | None) -> int:
@@ -96,7 +101,7 @@ def _against_mixture(
         target = (1 - smoothing) * target + smoothing * even
     if weight is not None:
         target = target * (weight if axis == -1 else weight.reshape(-1, *[1] * (logits.ndim - 2)))
-    if not target.requires_grad and is_known_within(target, 0, 1):
+    if is_seen_to_hold(_are_probabilities, target):
         return nf.cross_entropy(logits, target.expand_as(logits), axis, reduction="none")
     # A row with no target may hold NaN. If it does not, its target has a slope, as in torch.
     kept = target.any(axis, keepdim=True) | ~logits.detach().sum(axis, keepdim=True).isnan()
@@ -177,8 +182,10 @@ def binary_cross_entropy_with_logits(
     require_floats(input, target)
     require(target.shape == input.shape)
     for factor in (weight, pos_weight):
-        require(factor is None or torch.broadcast_shapes(factor.shape, input.shape) == input.shape)
-    if weight is None and pos_weight is None and is_known_within(target, 0, 1):
+        if factor is not None:
+            require(isinstance(factor, Tensor))
+            check_broadcasts_to("weight", tuple(factor.shape), tuple(input.shape))
+    if weight is None and pos_weight is None and is_seen_to_hold(_are_probabilities, target):
         return nf.sigmoid_cross_entropy(input, target, reduction=how).to(loss_dtype(target))
     logits, yes = widened(input), widened(target)
     if weight is not None:
@@ -206,9 +213,9 @@ def kl_div(
     by_batch = reduction == "batchmean"
     how = _reduction(size_average, reduce, "sum" if by_batch else reduction)
     require_floats(input, target)
-    dtype = torch.result_type(input, target)
-    if dtype != torch.float64 and loss_dtype(input) != input.dtype:
-        dtype = torch.float32
+    dtype = result_dtype(input, target)
+    if loss_dtype(input) != input.dtype:
+        dtype = torch.promote_types(dtype, torch.float32)
     target = widened(target)
     probs, log_probs = (target.exp(), target) if log_target else (target, nf.xlogy(1.0, target))
     loss = _reduced(nf.multiply_no_nan(log_probs - widened(input), probs), how)

@@ -11,7 +11,7 @@ from torch.nn import functional as F
 
 import nanproof as nf
 from nanproof._backends.torch import internals
-from nanproof.torch import _attention, _losses, _softmax
+from nanproof.torch import _attention, _inference, _losses, _softmax
 from nanproof.torch._coverage import instead_of, is_ordinary
 
 
@@ -42,8 +42,17 @@ for _owner in (torch, torch.special, Tensor):
 # Torch takes a mode off while it serves a call, so the calls inside these would go unseen.
 _COMPOSITES = {
     getattr(F, name): internals.without_dispatch(getattr(F, name))
-    for name in ("softmin", "gumbel_softmax", "multi_head_attention_forward", "linear_cross_entropy")
+    for name in (
+        "softmin",
+        "gumbel_softmax",
+        "multi_head_attention_forward",
+        "linear_cross_entropy",
+    )
     if hasattr(F, name)
+}
+_FUSED: dict[object, Callable[..., Any]] = {
+    internals.FUSED_ATTENTION: _inference.multi_head_attention,
+    internals.FUSED_ENCODER_LAYER: _inference.encoder_layer,
 }
 
 
@@ -70,6 +79,22 @@ class _Patched(internals.ModeOfOurOwn):
                 args = _attention.without_padding(*args, **kwargs)
             with self:
                 return _COMPOSITES[func](*args, **kwargs)
+        if torch.compiler.is_dynamo_compiling():
+            return self._traced(func, args, kwargs)
+        return func(*args, **kwargs)
+
+    def _traced(self, func: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+        """Any other call, as `torch.compile` needs it."""
+        internals.show_fused_calls_to_modes()
+        if func in _FUSED:
+            with self:
+                return _FUSED[func](*args, **kwargs)
+        if func is Tensor.unflatten and type(args[0]) in (Tensor, torch.nn.Parameter):
+            # The compiler knows this method by name, but cannot trace its body.
+            return args[0].unflatten(*args[1:], **kwargs)
+        if internals.is_compiled_checkpoint(func):
+            with self:  # the compiler lets a checkpoint enter a mode only if its caller has
+                args = functools.partial(call_patched, args[0]), *args[1:]
         return func(*args, **kwargs)
 
     def _follow_into_checkpoints(self) -> None:

@@ -27,12 +27,16 @@ class _PatchedForward:
         self.other = None if is_method and not self.shadows else module.forward
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        function = self.other
+        function, first = self.other, args[0] if args else None
         if function is None:
             function, args = type(self.module).forward, (self.module, *args)
-        if self.holders:
-            return call_patched(function, *args, **kwargs)
-        return function(*args, **kwargs)
+        if not self.holders:
+            return function(*args, **kwargs)
+        if isinstance(first, torch.Tensor) and first.is_nested and first.layout is torch.strided:
+            # It holds no padding, and torch's attention layers refuse it under any mode.
+            with internals.without_modes():
+                return function(*args, **kwargs)
+        return call_patched(function, *args, **kwargs)
 
     @property
     def __wrapped__(self) -> Any:

@@ -1,5 +1,6 @@
 """The softmax family, with torch's signatures."""
 
+import operator
 from collections.abc import Callable, Sequence
 
 import torch
@@ -21,11 +22,11 @@ def along(
     out: Tensor | None = None,
 ) -> Tensor:
     """`nf.softmax` or `nf.log_softmax`, with the arguments of `torch.softmax`."""
-    require(isinstance(input, Tensor) and isinstance(dim, int))
+    require(isinstance(input, Tensor))
     input = widened_by_autocast(input) if dtype is None else input.to(dtype=dtype)
     require_floats(input)
     # Torch's result is always contiguous, and callers take views of it.
-    return written_to(out, function(input, dim).contiguous())
+    return written_to(out, function(input, operator.index(dim)).contiguous())
 
 
 def _dim(name: str, input: Tensor, dim: int | None, stacklevel: int) -> int:
@@ -54,7 +55,7 @@ def logsumexp(
     input: Tensor, dim: int | Sequence[int], keepdim: bool = False, *, out: Tensor | None = None
 ) -> Tensor:
     """`torch.logsumexp`. An infinite result has gradient 0."""
-    axis = dim if isinstance(dim, int) else tuple(dim)
+    axis = tuple(dim) if isinstance(dim, Sequence) else operator.index(dim)
     input = widened_by_autocast(as_float(input))
     require(axis != () or input.ndim == 0)
     return written_to(out, nf.logsumexp(input, axis, keepdims=keepdim))

@@ -1,5 +1,6 @@
 """Lengths, directions and spreads, with torch's signatures."""
 
+import operator
 from collections.abc import Sequence
 from typing import TypeAlias
 
@@ -8,7 +9,7 @@ from torch import Tensor
 from torch.nn import functional as F
 
 import nanproof as nf
-from nanproof.torch._coverage import FLOATS, instead_of, require, require_floats, written_to
+from nanproof.torch._coverage import instead_of, require, require_floats, written_to
 from nanproof.torch._dtypes import promoted, widened, widened_by_autocast
 
 Dim: TypeAlias = int | Sequence[int] | None
@@ -16,7 +17,7 @@ Dim: TypeAlias = int | Sequence[int] | None
 
 def _axis(dim: Dim) -> int | tuple[int, ...] | None:
     """To torch's reductions, no dimension means every one."""
-    return dim if dim is None or isinstance(dim, int) else tuple(dim) or None
+    return (tuple(dim) or None) if isinstance(dim, Sequence) else dim
 
 
 def _direction(x: Tensor, dim: Dim, eps: float, *, slope_in_length: bool) -> Tensor:
@@ -48,9 +49,10 @@ def normalize(
 @instead_of(F.cosine_similarity)
 def cosine_similarity(x1: Tensor, x2: Tensor, dim: int = 1, eps: float = 1e-8) -> Tensor:
     """`torch.nn.functional.cosine_similarity`. With ``eps=0``, a zero vector gives 0."""
-    require(isinstance(x1, Tensor) and isinstance(x2, Tensor) and isinstance(dim, int))
-    require(eps >= 0 and torch.result_type(x1, x2) in FLOATS)
-    pair = torch.broadcast_tensors(*promoted(widened_by_autocast(x1), widened_by_autocast(x2)))
+    require(isinstance(x1, Tensor) and isinstance(x2, Tensor))
+    dim = operator.index(dim)
+    require(eps >= 0 and (x1.is_floating_point() or x2.is_floating_point()))
+    pair = promoted(*torch.broadcast_tensors(widened_by_autocast(x1), widened_by_autocast(x2)))
     if eps == 0:
         return nf.cosine_similarity(pair[0], pair[1], dim)
     first, second = (_direction(x, dim, eps, slope_in_length=True) for x in pair)

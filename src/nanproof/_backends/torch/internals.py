@@ -7,6 +7,7 @@ import functools
 import inspect
 import sys
 from collections.abc import Callable
+from contextlib import AbstractContextManager
 from types import FrameType, FunctionType
 from typing import Any
 
@@ -95,13 +96,17 @@ def bare_apply(function: Any) -> Any:
 
 # The method by which `DataParallel` copies a module.
 REPLICATE = "_replicate_for_data_parallel"
+# The inference calls of `nn.MultiheadAttention` and `nn.TransformerEncoderLayer`.
+FUSED_ATTENTION = getattr(torch, "_native_multi_head_attention", None)
+FUSED_ENCODER_LAYER = getattr(torch, "_transformer_encoder_layer_fwd", None)
 
 _REENTRANT = checkpoint.CheckpointFunction.forward.__code__
 _NOT_REENTRANT = inspect.unwrap(checkpoint.checkpoint).__code__
 
 
 def is_in_our_mode() -> bool:
-    return any(isinstance(mode, ModeOfOurOwn) for mode in _function_modes())
+    modes = _function_modes() if _function_modes else ()
+    return any(isinstance(mode, ModeOfOurOwn) for mode in modes)
 
 
 def overrides_functions(subclass: Any) -> bool:
@@ -119,6 +124,7 @@ def without_dispatch(function: Any) -> Callable[..., Any]:
     """
     names = ("has_torch_function", "has_torch_function_unary", "has_torch_function_variadic")
     scope = {**function.__globals__, **dict.fromkeys(names, _never)}
+    scope["_check_key_padding_mask"] = _check_key_padding_mask
     copy = FunctionType(function.__code__, scope, None, function.__defaults__)
     copy.__kwdefaults__ = function.__kwdefaults__
     return copy
@@ -128,11 +134,38 @@ def _never(*_: object) -> bool:
     return False
 
 
+def _check_key_padding_mask(mask: Any, keys: int, batch: int) -> None:
+    """In place of torch's check, which the compiler cannot trace."""
+    if mask.shape != (batch, keys):
+        raise AssertionError(
+            f"`key_padding_mask` has shape {tuple(mask.shape)}; it must be {(batch, keys)}."
+        )
+
+
+def without_modes() -> AbstractContextManager[object]:
+    return torch._C.DisableTorchFunction()  # type: ignore[no-any-return]
+
+
+def show_fused_calls_to_modes() -> None:
+    """Have `torch.compile` offer the fused inference calls to modes, as eager torch does."""
+    tracer = sys.modules["torch._dynamo.variables.torch"]
+    tracer.get_overridable_functions().update((FUSED_ATTENTION, FUSED_ENCODER_LAYER))
+
+
+# `torch.compiler.assume_constant_result`, which has it run and not traced, but imports the compiler.
+show_fused_calls_to_modes._dynamo_marked_constant = True  # type: ignore[attr-defined]
+
+
+def is_compiled_checkpoint(function: object) -> bool:
+    """Whether this is the operator that `torch.compile` makes of a checkpoint."""
+    return function is torch.ops.higher_order.tag_activation_checkpoint
+
+
 def open_checkpoints() -> list[tuple[object, str]]:
     """Where each checkpoint around this call keeps the function to run again, outermost first.
 
     Torch offers no hook for this, so they are read from the call stack. A compiled checkpoint runs
-    its graph again, and needs nothing.
+    its graph again, and is left out.
     """
     found: list[tuple[object, str]] = []
     if torch.compiler.is_dynamo_compiling():
