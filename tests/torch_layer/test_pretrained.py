@@ -14,17 +14,18 @@ from torch.testing import assert_close  # noqa: E402
 
 from nanproof.torch import patch, patched  # noqa: E402
 
-TOKENS = torch.tensor([[464, 3290, 318, 257, 922], [50256, 50256, 40, 588, 340]])
-MASK = TOKENS != 50256
+TOKENS = torch.tensor([[464, 582, 318, 257, 922], [0, 0, 40, 588, 340]])
+MASK = TOKENS != 0
 LABELS, NO_LABELS = TOKENS.masked_fill(~MASK, -100), torch.full_like(TOKENS, -100)
 
 
 @pytest.fixture(scope="module")
 def pretrained():
-    """Its first two layers, in training, with the large embedding frozen."""
+    """In training, and cut to its first two layers and thousand tokens, for time."""
     model = transformers.AutoModelForCausalLM.from_pretrained("distilbert/distilgpt2")
     del model.transformer.h[2:]
-    model.transformer.wte.requires_grad_(False)
+    model.resize_token_embeddings(1000)
+    model.loss_type = "ForCausalLM"  # or transformers logs its guess, which breaks the graph
     return model.train()
 
 
@@ -40,7 +41,7 @@ def step(model, labels, block=contextlib.nullcontext):
     with block():
         loss = model(TOKENS, attention_mask=MASK, labels=labels, use_cache=False).loss
     loss.backward()
-    gradients = [p.grad.flatten() for p in model.parameters() if p.requires_grad]
+    gradients = [p.grad.flatten() for p in model.parameters()]
     return loss.detach(), torch.cat(gradients)
 
 
@@ -99,7 +100,7 @@ def test_with_compile_and_checkpoints(model):
 
 
 def test_it_generates_saves_and_is_restored(model, tmp_path):
-    options = {"attention_mask": MASK, "max_new_tokens": 2, "use_cache": False}
+    options = {"attention_mask": MASK, "max_new_tokens": 2, "use_cache": False, "pad_token_id": 0}
     expected = model.eval().generate(TOKENS, **options)
     handle = patch(model)
     assert torch.equal(model.generate(TOKENS, **options), expected)
