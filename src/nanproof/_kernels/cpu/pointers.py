@@ -12,7 +12,8 @@ from numba import types
 from numba.core import cgutils
 from numba.extending import intrinsic
 
-from nanproof._kernels.cpu.vectors import I64, IR
+from nanproof._kernels.cpu.memory import Memory
+from nanproof._kernels.cpu.vectors import I8, I64, IR, Vectors
 
 Pointer = Any
 _Function = TypeVar("_Function", bound=Callable[..., Any])
@@ -71,6 +72,27 @@ def copy_to_stack(typing_context: Any, address: Any, count: Any) -> Any:
         return builder.ptrtoint(copy, I64)
 
     return _emitted(types.int64(types.int64, types.int64), emit)
+
+
+@intrinsic  # type: ignore[untyped-decorator]
+def copy_bytes(typing_context: Any, target: Any, source: Any, count: Any) -> Any:
+    def emit(builder: IR, target: IR, source: IR, count: IR) -> IR:
+        places = (builder.inttoptr(address, I8.as_pointer()) for address in (target, source))
+        cgutils.raw_memcpy(builder, *places, count, I64(1))
+        return count
+
+    return _emitted(types.int64(*[types.int64] * 3), emit)
+
+
+@intrinsic  # type: ignore[untyped-decorator]
+def prefetch(typing_context: Any, address: Any) -> Any:
+    """Start to fetch what is at an address, which need not be valid."""
+
+    def emit(builder: IR, address: IR) -> IR:
+        Memory(Vectors(builder, "float32")).prefetch(address, False)
+        return address
+
+    return _emitted(types.int64(types.int64), emit)
 
 
 @intrinsic  # type: ignore[untyped-decorator]
