@@ -93,6 +93,7 @@ def test_class_losses_agree_for_any_mix_of_options(seed):
         assert_as_torch("cross_entropy", [x], target, **options)
 
 
+@pytest.mark.filterwarnings("ignore:reduction")
 @pytest.mark.parametrize("seed", range(2))
 def test_entrywise_losses_agree_for_any_mix_of_options(seed):
     pick = random.Random(seed).choice
@@ -101,10 +102,11 @@ def test_entrywise_losses_agree_for_any_mix_of_options(seed):
         x, probs = normal(*shape), normal(*shape).sigmoid()
         target = some_zeros(pick([normal(*shape), probs, probs.round()]))
         factors = [None, None, some_zeros(normal(*shape)), some_zeros(normal(*shape[1:]))]
+        factors.append(normal(*shape[1:]).exp())
         options = {"weight": pick(factors), "pos_weight": pick(factors), "reduction": reduction}
         assert_as_torch("binary_cross_entropy_with_logits", [x, target], **options)
         assert_as_torch("binary_cross_entropy_with_logits", [x], target, **options)
-        reduction = pick(["none", "sum", "batchmean"])
+        reduction = pick([*REDUCTIONS, "batchmean"])
         assert_as_torch("kl_div", [x, probs], reduction=reduction, log_target=pick([False, True]))
         assert_as_torch("kl_div", [x], some_zeros(probs), reduction=reduction)
 
@@ -139,6 +141,13 @@ def test_an_epsilon_acts_as_in_torch(length):
     for eps in (0.5, 1e-8):
         assert_as_torch("normalize", [x], eps=eps)
         assert_as_torch("cosine_similarity", [x, y], eps=eps)
+
+
+@pytest.mark.parametrize("shape", [(4,), (3, 4)])
+def test_the_norm_layers_agree_with_no_epsilon(shape):
+    x, weight = normal(2, 3, 4), normal(*shape)
+    assert_as_torch("layer_norm", [x], shape, weight, normal(*shape), eps=0)
+    assert_as_torch("rms_norm", [x], shape, weight, eps=0)
 
 
 @pytest.mark.parametrize("name", ["cross_entropy", "nll_loss", "kl_div"])
@@ -217,6 +226,12 @@ EDGES = {
     "xlogy": (lambda x: safe.xlogy(x[0], x[1]), [0, 0], 0, [0, 0]),
     "entr": (lambda x: safe.entr(x).sum(), [0, 1], 0, [0, -1]),
     "sqrt": (lambda x: safe.sqrt(x).sum(), [0, 4], 2, [0, 0.25]),
+    "atan2": (lambda x: safe.atan2(x[0], x[1]), [1, INF], 0, [0, 0]),
+    "logcumsumexp": (lambda x: safe.logcumsumexp(x, 0).exp().sum(), [-INF, 0], 1, [0, 1]),
+    "mean of nothing": (lambda x: safe.mean(x[x < 0]), [1], 0, [0]),
+    "layer_norm": (lambda x: safe.layer_norm(x, [2], eps=0)[0], [3, 3], 0, [0, 0]),
+    "rms_norm": (lambda x: safe.rms_norm(x, [2], eps=0)[0], [0, 0], 0, [0, 0]),
+    "var of one": (safe.var, [3], 0, [0]),
     "std of one": (safe.std, [3], 0, [0]),
     "normalize": (lambda x: safe.normalize(x, dim=0).sum(), [INF, 1], 1, [0, 0]),
     "normalize with no epsilon": (lambda x: safe.normalize(x, 2, 0, 0).sum(), [0, 0], 0, [0, 0]),
@@ -265,7 +280,7 @@ def calls(a, b):
         yield name, (x, 2 if name == "normalize" else 1)
     for name in ("logaddexp", "xlogy", "kl_div", "cosine_similarity", "cross_entropy", BINARY):
         yield name, (x, y)
-    for name in ("logaddexp", "xlogy", "kl_div", "cosine_similarity"):
+    for name in ("logaddexp", "xlogy", "atan2", "kl_div", "cosine_similarity"):
         yield name, (x, y[0, 0])
     for name in ("cross_entropy", "nll_loss"):
         yield name, (x, labels, y[0])

@@ -1,4 +1,4 @@
-"""Torch's own sample inputs give torch's values, dtypes and gradients, wherever those are finite."""
+"""Torch's own sample inputs give torch's values, dtypes and gradients where those are finite."""
 
 import operator
 import subprocess
@@ -36,6 +36,10 @@ OTHERS = [
     "xlogy",
     "sqrt",
     "std",
+    "var",
+    "mean",
+    "atan2",
+    "logcumsumexp",
 ]
 # In a process of its own, since importing the samples changes torch's global settings.
 COLLECT = """
@@ -103,6 +107,9 @@ def assert_agrees(original, function, dtype, args, kwargs):
     if original is torch.nn.functional.multi_head_attention_forward:
         # Its softmax saturates, and torch's gradient is what is left of terms of this size.
         terms = expected[0].detach().abs().nan_to_num(1, 1).max()
+    if original is torch.logcumsumexp and args[0].numel():
+        # Torch's gradient passes through logarithms that it adds to the input.
+        terms = max(1, args[0].detach().abs().max()) if dtype == torch.float64 else 1
     for want, got, other in zip(expected, actual, others, strict=True):
         assert (got.dtype, got.shape) == (want.dtype, want.shape)
         finite = want.isfinite() & other.isfinite()
@@ -115,7 +122,7 @@ def assert_agrees(original, function, dtype, args, kwargs):
 def is_left_to_torch(name, args, kwargs):
     if name == "linalg.vector_norm":
         return kwargs.get("ord", (*args, 2)[1]) != 2
-    if name == "std":
+    if name in ("std", "var"):
         return (kwargs.get("correction") or 0) < 0
     return kwargs.get("p", 2) != 2 or (name == "logaddexp" and not args[0].is_floating_point())
 

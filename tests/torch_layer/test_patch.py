@@ -7,6 +7,7 @@ import inspect
 import io
 import math
 import threading
+import types
 
 import pytest
 
@@ -223,10 +224,25 @@ def test_compiled_code_notices_a_patch_and_its_removal():
     model = nn.Sequential(Call(halves_squared))
     function = compiled(model, fullgraph=True)
     assert function(masked()).isnan().any()
-    handle = patch(model)
+    handle = patch(function)
     assert function(masked()).tolist() == [[0.25, 0.25], [0, 0]]
     handle.remove()
     assert function(masked()).isnan().any()
+
+
+def test_layers_of_one_kind_share_their_compiled_code():
+    layers, graphs = nn.ModuleList(nn.Sequential(nn.Softmax(1)) for _ in range(3)), []
+    patch(layers)
+
+    def backend(graph, inputs):
+        graphs.append(graph)
+        return graph.forward
+
+    torch.compiler.reset()
+    for layer in layers:
+        layer.compile(backend=backend, fullgraph=True)
+        assert layer(masked()).tolist() == [[0.5, 0.5], [0, 0]]
+    assert len(graphs) == 1
 
 
 @pytest.mark.parametrize("norm_first", [False, True])
@@ -321,6 +337,14 @@ def test_remove_leaves_a_later_wrapper_in_place():
     assert model(masked()).tolist() == [[1, 1], [0, 0]]
     handle.remove()
     assert_close(model(masked()), torch.tensor([[1, 1], [math.nan] * 2]), equal_nan=True)
+
+
+def test_a_function_that_is_wrapped_and_bound_again_stays_patched():
+    """As accelerate does for mixed precision."""
+    model = Call(halves_squared)
+    patch(model)
+    model.forward = types.MethodType(torch.no_grad()(model.forward.__func__), model)
+    assert model(masked()).tolist() == [[0.25, 0.25], [0, 0]]
 
 
 def test_patch_names_what_it_cannot_take():

@@ -28,7 +28,7 @@ def scaled_dot_product_attention(
 ) -> Tensor:
     """`torch.nn.functional.scaled_dot_product_attention`.
 
-    A query with no key gives zeros. A key that no query may see may hold anything, as may its value.
+    A query with no key gives zeros. A key hidden from all may hold anything, as may its value.
     """
     require_floats(query, key, value)
     query, key, value = (narrowed_by_autocast(x) for x in (query, key, value))

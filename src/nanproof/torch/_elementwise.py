@@ -52,3 +52,10 @@ def entr(input: Tensor, *, out: Tensor | None = None) -> Tensor:
 def sqrt(input: Tensor, *, out: Tensor | None = None) -> Tensor:
     """`torch.sqrt`. It has gradient 0 at 0."""
     return written_to(out, nf.sqrt(as_float(input)))
+
+
+@instead_of(torch.atan2)
+def atan2(input: Tensor, other: Tensor, *, out: Tensor | None = None) -> Tensor:
+    """`torch.atan2`. It has gradient 0 at the origin, and where an argument is infinite."""
+    require(isinstance(input, Tensor) and isinstance(other, Tensor))
+    return written_to(out, nf.atan2(*promoted(input, other)))

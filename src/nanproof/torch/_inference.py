@@ -3,6 +3,8 @@
 Eager layers avoid these under any mode. `torch.compile` overlooks modes when it makes that choice.
 """
 
+from typing import Any
+
 from torch import Tensor
 from torch.nn import functional as F
 
@@ -42,13 +44,13 @@ def multi_head_attention(
     return output.transpose(0, 1).contiguous(), weights
 
 
-def encoder_layer(x: Tensor, *arguments: Tensor) -> Tensor:
+def encoder_layer(x: Tensor, *arguments: Any) -> Tensor:
     attention, (gelu, norm_first, eps) = arguments[:6], arguments[6:9]
     norms, linears = (arguments[9:11], arguments[11:13]), (arguments[13:15], arguments[15:17])
     mask, mask_type = arguments[17:]
 
     def attend(x: Tensor) -> Tensor:
-        return multi_head_attention(x, x, x, *attention, mask, False, False, mask_type)[0]
+        return multi_head_attention(*(x, x, x, *attention, mask, False, False, mask_type))[0]
 
     def feed_forward(x: Tensor) -> Tensor:
         return F.linear((F.gelu if gelu else F.relu)(F.linear(x, *linears[0])), *linears[1])

@@ -185,8 +185,14 @@ def binary_cross_entropy_with_logits(
         if factor is not None:
             require(isinstance(factor, Tensor))
             check_broadcasts_to("weight", tuple(factor.shape), tuple(input.shape))
-    if weight is None and pos_weight is None and is_seen_to_hold(_are_probabilities, target):
-        return nf.sigmoid_cross_entropy(input, target, reduction=how).to(loss_dtype(target))
+    if (
+        weight is None
+        and (pos_weight is None or is_seen_to_hold(lambda w: w.amin() > 0, pos_weight))
+        and is_seen_to_hold(_are_probabilities, target)
+    ):
+        by_entry = None if pos_weight is None else pos_weight.expand_as(input)
+        loss = nf.sigmoid_cross_entropy(input, target, pos_weight=by_entry, reduction=how)
+        return loss.to(loss_dtype(target))
     logits, yes = widened(input), widened(target)
     if weight is not None:
         logits, yes = torch.where(weight != 0, logits, 0.0), torch.where(weight != 0, yes, 0.0)

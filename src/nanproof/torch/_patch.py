@@ -1,10 +1,14 @@
 """Patch one module and its submodules, and nothing else.
 
 Each gets a `forward` of its own. A pair of hooks would leave the mode on after Ctrl-C, and
-`torch.compile` would not notice that they had been added or removed.
+`torch.compile` would not notice that they had been added or removed. That `forward` is a bound
+method, since for any other callable the compiler starts afresh at each layer. Saved models refer
+to the names in this file.
 """
 
-import copy
+import dataclasses
+import functools
+from collections.abc import Callable
 from types import MethodType
 from typing import Any
 
@@ -15,22 +19,26 @@ from nanproof._backends.torch import internals
 from nanproof.torch._mode import call_patched
 
 
-class _PatchedForward:
-    """A module's `forward`, under the mode. Saved models name this class."""
+@dataclasses.dataclass
+class _Record:
+    """What a patched module holds, as `_nanproof_patch`."""
 
-    def __init__(self, module: nn.Module) -> None:
-        self.module = module
-        self.holders = 0  # the patches that have not been removed
-        self.shadows = "forward" in vars(module)
-        # A method is kept unbound, since pickle would look a bound one up by its function's name.
-        is_method = getattr(module.forward, "__self__", None) is module
-        self.other = None if is_method and not self.shadows else module.forward
+    other: Callable[..., Any] | None  # the `forward` to call, unless it is the class's method
+    shadows: bool  # whether the instance had a `forward` of its own
+    holders: int = 0  # the patches that have not been removed
 
-    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        function, first = self.other, args[0] if args else None
+
+@functools.cache
+def _function_like(original: Callable[..., Any]) -> Callable[..., Any]:
+    """It keeps the signature, by which transformers chooses a model's inputs."""
+
+    @functools.wraps(original, updated=())
+    def forward(self: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+        record, first = self._nanproof_patch, args[0] if args else None
+        function = record.other
         if function is None:
-            function, args = type(self.module).forward, (self.module, *args)
-        if not self.holders:
+            function, args = type(self).forward, (self, *args)
+        if not record.holders:
             return function(*args, **kwargs)
         if isinstance(first, torch.Tensor) and first.is_nested and first.layout is torch.strided:
             # It holds no padding, and torch's attention layers refuse it under any mode.
@@ -38,55 +46,86 @@ class _PatchedForward:
                 return function(*args, **kwargs)
         return call_patched(function, *args, **kwargs)
 
-    @property
-    def __wrapped__(self) -> Any:
-        """For `inspect.signature`, by which transformers chooses a model's inputs."""
-        if self.other is None:
-            return MethodType(type(self.module).forward, self.module)
-        return self.other
+    return forward
 
-    @property
-    def __code__(self) -> Any:
-        """For `torch.export`."""
-        return self.__wrapped__.__code__
 
-    def install(self) -> None:
-        vars(self.module).update({"forward": self, internals.REPLICATE: self.replicate})
+def _forward_of(module: nn.Module) -> MethodType:
+    return MethodType(_function_like(type(module).forward), module)
 
-    def release(self) -> None:
-        """If another library has wrapped this since, it stays in place, and does nothing."""
-        self.holders -= 1
-        if self.holders:
-            return
-        own = vars(self.module)
-        if own.get(internals.REPLICATE) == self.replicate:
-            del own[internals.REPLICATE]
-        if own.get("forward") is self:
-            if self.shadows:
-                own["forward"] = self.other
-            else:
-                del own["forward"]
 
-    def replicate(self) -> nn.Module:
-        """`DataParallel`'s copy of the module, which has to run on its own parameters."""
-        replica = getattr(type(self.module), internals.REPLICATE)(self.module)
-        if replica.forward is self:
-            forward = copy.copy(self)
-            forward.module = replica
-            forward.install()
-        return replica
+class _SavedForward:
+    """Pickle would save the method as its name, and so load the class's own."""
+
+    def __init__(self, module: nn.Module) -> None:
+        self._module = module
+
+    def __reduce__(self) -> tuple[object, ...]:
+        return _forward_of, (self._module,)
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:  # in a shallow copy
+        return _forward_of(self._module)(*args, **kwargs)
+
+
+def _is_outermost(module: nn.Module) -> bool:
+    """False if another library has wrapped `forward` since."""
+    return bool(module.forward == _forward_of(module))
+
+
+def _state(module: nn.Module) -> Any:
+    kind: Any = type(module)
+    state = kind.__getstate__(module)
+    if isinstance(state, dict) and "forward" in state and _is_outermost(module):
+        return {**state, "forward": _SavedForward(module)}
+    return state
+
+
+def _replica(module: nn.Module) -> nn.Module:
+    """`DataParallel`'s copy of a module, which has to run on its own parameters."""
+    replica = getattr(type(module), internals.REPLICATE)(module)
+    if _is_outermost(module):
+        vars(replica).update(_attributes(replica, dataclasses.replace(module._nanproof_patch)))
+    return replica
+
+
+def _attributes(module: nn.Module, record: _Record) -> dict[str, object]:
+    return {
+        "_nanproof_patch": record,
+        "forward": _forward_of(module),
+        "__getstate__": functools.partial(_state, module),
+        internals.REPLICATE: functools.partial(_replica, module),
+    }
+
+
+def _hold(module: nn.Module) -> None:
+    own = vars(module)
+    if "_nanproof_patch" not in own:
+        shadows = "forward" in own
+        is_method = not shadows and getattr(module.forward, "__self__", None) is module
+        own.update(_attributes(module, _Record(None if is_method else module.forward, shadows)))
+    module._nanproof_patch.holders += 1
+
+
+def _release(module: nn.Module) -> None:
+    """Under a later wrapper our `forward` has to stay, and does nothing."""
+    own, record = vars(module), module._nanproof_patch
+    record.holders -= 1
+    if not record.holders and _is_outermost(module):
+        for name in _attributes(module, record):
+            del own[name]
+        if record.shadows:
+            own["forward"] = record.other
 
 
 class Handle:
     """What `patch` returns."""
 
-    def __init__(self, forwards: list[_PatchedForward]) -> None:
-        self._forwards = forwards
+    def __init__(self, modules: list[nn.Module]) -> None:
+        self._modules = modules
 
     def remove(self) -> None:
         """Undo this patch, and leave any other. A second call does nothing."""
-        while self._forwards:
-            self._forwards.pop().release()
+        while self._modules:
+            _release(self._modules.pop())
 
 
 def patch(module: nn.Module) -> Handle:
@@ -114,14 +153,11 @@ def patch(module: nn.Module) -> Handle:
         )
     if isinstance(module, torch.jit.ScriptModule):
         raise TypeError("`module` is TorchScript, which no patch reaches. Pass the Python module.")
-    forwards = []
-    for part in module.modules():
-        if isinstance(part, torch.jit.ScriptModule):
-            continue
-        forward = vars(part).get("forward")
-        if not isinstance(forward, _PatchedForward):
-            forward = _PatchedForward(part)
-        forward.holders += 1
-        forward.install()
-        forwards.append(forward)
-    return Handle(forwards)
+    parts = [
+        part
+        for part in module.modules()
+        if not (isinstance(part, torch.jit.ScriptModule) or internals.wraps_for_compile(part))
+    ]
+    for part in parts:
+        _hold(part)
+    return Handle(parts)

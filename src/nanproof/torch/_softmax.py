@@ -59,3 +59,10 @@ def logsumexp(
     input = widened_by_autocast(as_float(input))
     require(axis != () or input.ndim == 0)
     return written_to(out, nf.logsumexp(input, axis, keepdims=keepdim))
+
+
+@instead_of(torch.logcumsumexp)
+def logcumsumexp(input: Tensor, dim: int, *, out: Tensor | None = None) -> Tensor:
+    """`torch.logcumsumexp`. Infinite entries and results pass no gradient."""
+    require_floats(input)
+    return written_to(out, nf.logcumsumexp(input, operator.index(dim)))

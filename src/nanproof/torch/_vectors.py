@@ -1,4 +1,4 @@
-"""Lengths, directions and spreads, with torch's signatures."""
+"""Lengths and directions, with torch's signatures."""
 
 import operator
 from collections.abc import Sequence
@@ -15,7 +15,7 @@ from nanproof.torch._dtypes import promoted, widened, widened_by_autocast
 Dim: TypeAlias = int | Sequence[int] | None
 
 
-def _axis(dim: Dim) -> int | tuple[int, ...] | None:
+def reduced_axes(dim: Dim) -> int | tuple[int, ...] | None:
     """To torch's reductions, no dimension means every one."""
     return (tuple(dim) or None) if isinstance(dim, Sequence) else dim
 
@@ -25,10 +25,10 @@ def _direction(x: Tensor, dim: Dim, eps: float, *, slope_in_length: bool) -> Ten
 
     With `slope_in_length`, `eps` passes a gradient to the length that it replaces.
     """
-    direction = nf.normalize(x, _axis(dim))
+    direction = nf.normalize(x, reduced_axes(dim))
     if eps == 0:
         return direction
-    length = nf.norm(x if slope_in_length else x.detach(), _axis(dim), keepdims=True)
+    length = nf.norm(x if slope_in_length else x.detach(), reduced_axes(dim), keepdims=True)
     # In float16, torch's default `eps` rounds to 0, and no vector is short.
     floor = x.new_full((), eps)
     short = length < floor
@@ -40,7 +40,7 @@ def _direction(x: Tensor, dim: Dim, eps: float, *, slope_in_length: bool) -> Ten
 def normalize(
     input: Tensor, p: float = 2.0, dim: Dim = 1, eps: float = 1e-12, out: Tensor | None = None
 ) -> Tensor:
-    """`torch.nn.functional.normalize`. With ``eps=0``, a zero vector stays zero, with gradient 0."""
+    """`torch.nn.functional.normalize`. With ``eps=0``, a zero vector gets gradient 0."""
     require_floats(input)
     require(p == 2)
     return written_to(out, _direction(widened_by_autocast(input), dim, eps, slope_in_length=False))
@@ -73,33 +73,4 @@ def vector_norm(
     require_floats(x)
     require(ord == 2 and (dtype is None or torch.promote_types(x.dtype, dtype) == dtype))
     x = widened_by_autocast(x) if dtype is None else x.to(dtype)
-    return written_to(out, nf.norm(x, _axis(dim), keepdims=keepdim))
-
-
-def _spread_options(
-    dim: Dim, unbiased: bool | None, correction: float | None
-) -> tuple[int | tuple[int, ...] | None, float]:
-    """The axis and the correction, from any of torch's three signatures."""
-    if isinstance(dim, bool):
-        require(unbiased is None)
-        dim, unbiased = None, dim
-    if unbiased is None:
-        return _axis(dim), 1 if correction is None else correction
-    require(correction is None and isinstance(unbiased, bool))
-    return _axis(dim), int(unbiased)
-
-
-@instead_of(torch.std)
-def std(
-    input: Tensor,
-    dim: Dim = None,
-    unbiased: bool | None = None,
-    keepdim: bool = False,
-    *,
-    correction: float | None = None,
-    out: Tensor | None = None,
-) -> Tensor:
-    """`torch.std`. An empty or constant row, a row of one entry included, gives 0."""
-    require_floats(input)
-    axis, correction = _spread_options(dim, unbiased, correction)
-    return written_to(out, nf.std(input, axis, correction=correction, keepdims=keepdim))
+    return written_to(out, nf.norm(x, reduced_axes(dim), keepdims=keepdim))

@@ -12,7 +12,7 @@ from typing import Any
 from torch.nn import functional as _torch_functional
 
 from nanproof.torch._attention import scaled_dot_product_attention
-from nanproof.torch._elementwise import entr, logaddexp, logsigmoid, softplus, sqrt, xlogy
+from nanproof.torch._elementwise import atan2, entr, logaddexp, logsigmoid, softplus, sqrt, xlogy
 from nanproof.torch._losses import (
     binary_cross_entropy_with_logits,
     cross_entropy,
@@ -20,29 +20,36 @@ from nanproof.torch._losses import (
     nll_loss,
 )
 from nanproof.torch._mode import call_patched
-from nanproof.torch._softmax import log_softmax, logsumexp, softmax
-from nanproof.torch._vectors import cosine_similarity, normalize, std, vector_norm
+from nanproof.torch._softmax import log_softmax, logcumsumexp, logsumexp, softmax
+from nanproof.torch._statistics import layer_norm, mean, rms_norm, std, var
+from nanproof.torch._vectors import cosine_similarity, normalize, vector_norm
 
 __all__ = [
+    "atan2",
     "binary_cross_entropy_with_logits",
     "cosine_similarity",
     "cross_entropy",
     "entr",
     "gumbel_softmax",
     "kl_div",
+    "layer_norm",
     "log_softmax",
     "logaddexp",
+    "logcumsumexp",
     "logsigmoid",
     "logsumexp",
+    "mean",
     "multi_head_attention_forward",
     "nll_loss",
     "normalize",
+    "rms_norm",
     "scaled_dot_product_attention",
     "softmax",
     "softmin",
     "softplus",
     "sqrt",
     "std",
+    "var",
     "vector_norm",
     "xlogy",
 ]

@@ -152,8 +152,13 @@ def show_fused_calls_to_modes() -> None:
     tracer.get_overridable_functions().update((FUSED_ATTENTION, FUSED_ENCODER_LAYER))
 
 
-# `torch.compiler.assume_constant_result`, which has it run and not traced, but imports the compiler.
+# To be run, not traced. `torch.compiler.assume_constant_result` would import the compiler.
 show_fused_calls_to_modes._dynamo_marked_constant = True  # type: ignore[attr-defined]
+
+
+def wraps_for_compile(module: Any) -> bool:
+    """Whether a module is the shell that `torch.compile` puts around another."""
+    return "_orig_mod" in module._modules
 
 
 def is_compiled_checkpoint(function: object) -> bool:
