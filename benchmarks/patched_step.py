@@ -1,6 +1,6 @@
 """Time a forward and backward step of distilgpt2, plain and under `nanproof.torch.patch`.
 
-    python -m benchmarks.patched_step [--batch 2] [--length 128] [--seconds 15]
+    python -m benchmarks.patched_step [--batch 2] [--length 128] [--seconds 10]
 
 The exit status is 1 if the patched step is the slower.
 """
@@ -27,7 +27,7 @@ def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
     parser.add_argument("--batch", type=int, default=2)
     parser.add_argument("--length", type=int, default=128)
-    parser.add_argument("--seconds", type=float, default=15, help="for each row of the table")
+    parser.add_argument("--seconds", type=float, default=10, help="for each row of the table")
     options = parser.parse_args()
 
     keep_freed_memory()
