@@ -1,11 +1,15 @@
 """Read numbers, lists and NumPy arrays, refusing what would be misread."""
 
 import sys
+from collections import deque
 from typing import Any, NoReturn
 
 import numpy as np
 
 from nanproof._core.typing import ArrayLike
+
+_MOST_AXES = 64  # NumPy's limit
+_NESTED = (list, tuple, deque)
 
 
 def refuse(name: str, kind: str, remedy: str = "pass a dense array of real numbers") -> NoReturn:
@@ -24,7 +28,7 @@ def host_array(name: str, value: ArrayLike) -> Any:
         refuse(name, "a sparse array")
     if isinstance(value, np.ndarray) and _overrides_numpy(value):
         return value
-    if isinstance(value, list | tuple) and _holds_tensor(value):
+    if isinstance(value, _NESTED) and _holds_tensor(name, value):
         refuse(name, "a list of tensors", "stack them into one, so that gradients reach them")
     try:
         array = np.asarray(value)
@@ -57,10 +61,12 @@ def _overrides_numpy(array: object) -> bool:
     return getattr(type(array), "__array_ufunc__", None) is not np.ndarray.__array_ufunc__
 
 
-def _holds_tensor(items: list[Any] | tuple[Any, ...]) -> bool:
+def _holds_tensor(name: str, items: Any, depth: int = 1) -> bool:
+    if depth > _MOST_AXES:
+        refuse(name, f"a list that is cyclic, or nested more than {_MOST_AXES} deep")
     for item in items:
-        if isinstance(item, list | tuple):
-            if _holds_tensor(item):
+        if isinstance(item, _NESTED):
+            if _holds_tensor(name, item, depth + 1):
                 return True
         elif not isinstance(item, float | int | np.ndarray | np.generic) and hasattr(item, "shape"):
             return True

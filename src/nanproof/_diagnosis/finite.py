@@ -1,13 +1,15 @@
 """`check_finite`."""
 
+import inspect
 import sys
-from collections.abc import Iterator
 from typing import Any
 
-import numpy as np
-
 from .arrays import all_finite, census, framework_of, is_inexact, stored_values, to_numpy, unwrap
-from .trees import leaves
+from .contents import Unreadable, contents
+from .trees import abridged
+
+_LISTED_REFUSALS = 5
+_TRACED = Unreadable("is being traced; call check_finite outside jit, grad and tf.function")
 
 
 def check_finite(tree: Any) -> None:
@@ -18,16 +20,17 @@ def check_finite(tree: Any) -> None:
     Parameters
     ----------
     tree : object
-        An array or a number, or any nesting of them in dicts, lists, tuples, dataclasses, state
-        dicts, JAX pytrees, and torch, Keras or TensorFlow models. Frameworks may be mixed. Leaves
-        that cannot hold a NaN, such as integers, strings and None, are passed over.
+        An array or a number, or any nesting of them in containers, objects, JAX pytrees, models
+        and optimizers. A torch module's gradients count too. Frameworks may be mixed, and an
+        iterator is used up. What cannot hold a NaN, such as integers, strings and None, passes.
 
     Raises
     ------
     ValueError
         With each bad leaf's path, its counts of NaN and infinities, and its first bad index.
     TypeError
-        If `tree` is nothing that can be checked, or is being traced and so has no values.
+        If no leaf is bad, but a part cannot be checked: it is cyclic, too deep, being traced or
+        without values. The message gives its path.
 
     See Also
     --------
@@ -38,47 +41,39 @@ def check_finite(tree: Any) -> None:
     >>> import nanproof as nf
     >>> nf.check_finite({"w": [1.0, 2.0], "step": 3})
     """
-    if isinstance(tree, Iterator):  # such as model.parameters()
-        tree = list(tree)
-    faults = []
-    for path, leaf in leaves(tree):
-        leaf = unwrap(leaf)
-        values = stored_values(leaf)
-        note = "" if values is leaf else " of the stored values"
-        values = _readable(values, path)
-        if is_inexact(values) and not all_finite(values):
-            faults.append(f"  {path or 'the value'}: {census(to_numpy(values))}{note}")
-    if faults:
-        count = "1 leaf is" if len(faults) == 1 else f"{len(faults)} leaves are"
-        raise ValueError("\n".join([f"{count} not finite:", *faults]))
-
-
-def _readable(leaf: Any, path: str) -> Any:
-    """Return `leaf` in a form whose values can be read, or raise if it has none."""
-    framework = framework_of(leaf)
-    if _is_traced(leaf, framework):
+    if isinstance(tree, str | bytes | type) or type(tree) is object or inspect.isroutine(tree):
         raise TypeError(
-            f"check_finite needs values, but tree{path} is being traced; "
-            "call it outside jit, grad and tf.function"
-        )
-    if framework is not None or leaf is None or isinstance(leaf, int | float | complex):
-        return leaf
-    if not isinstance(leaf, type):
-        if hasattr(leaf, "__cuda_array_interface__") and hasattr(leaf, "get"):
-            return leaf.get()
-        if hasattr(leaf, "__array__"):
-            return to_numpy(leaf)
-        if hasattr(leaf, "__dlpack__"):
-            return np.from_dlpack(leaf)
-    if not path:
-        raise TypeError(
-            f"tree has type {type(leaf).__name__}, which check_finite cannot look into; "
+            f"tree has type {type(tree).__name__}, which check_finite cannot look into; "
             "pass an array, a model, or a dict, list or tuple of them"
         )
-    return leaf
+    faults, refusals = [], []
+    for path, found in contents(tree, use_up_iterators=True):
+        leaf = unwrap(found)
+        values = stored_values(leaf)
+        if _is_traced(values):
+            values = _TRACED
+        if isinstance(values, Unreadable):
+            refusals.append(f"tree{abridged(path)} {values.reason}")
+        elif is_inexact(values) and not all_finite(values):
+            note = "" if values is leaf else " of the stored values"
+            faults.append(f"  {path or 'the value'}: {census(to_numpy(values))}{note}")
+    unchecked = "\n  ".join(["check_finite cannot check everything:", *refusals[:_LISTED_REFUSALS]])
+    if faults:
+        count = "1 leaf is" if len(faults) == 1 else f"{len(faults)} leaves are"
+        error = ValueError("\n".join([f"{count} not finite:", *faults]))
+        if refusals:
+            error.add_note(unchecked)
+        raise error
+    if refusals:
+        raise TypeError(unchecked)
 
 
-def _is_traced(leaf: Any, framework: str | None) -> bool:
+# AutoGraph then calls it as it is, and does not warn that it cannot rewrite it.
+check_finite.autograph_info__ = None  # type: ignore[attr-defined]
+
+
+def _is_traced(leaf: Any) -> bool:
+    framework = framework_of(leaf)
     if framework == "jax":
         return isinstance(leaf, sys.modules["jax"].core.Tracer)
     return framework == "tensorflow" and not sys.modules["tensorflow"].executing_eagerly()

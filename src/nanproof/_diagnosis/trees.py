@@ -3,17 +3,26 @@
 import copy
 import dataclasses
 import sys
+from collections import deque
 from collections.abc import Callable, Iterator, Mapping, MappingView, MutableMapping
+from contextlib import suppress
+from types import MemberDescriptorType, SimpleNamespace
 from typing import Any
 
 from .arrays import framework_of
+
+Pairs = list[tuple[str, Any]]  # values with their names or paths
+
+MAX_DEPTH = 200  # well within Python's limit on recursion
+CYCLIC = "is a container that holds itself, so the tree is cyclic"
+TOO_DEEP = f"is nested too deep, in more than {MAX_DEPTH} containers"
 
 _ATOMS = (str, bytes, int, float, complex, type(None))
 
 
 def leaves(tree: Any, path: str = "", _above: tuple[int, ...] = ()) -> Iterator[tuple[str, Any]]:
     """Yield every leaf with its path, such as ``['encoder'][0].weight``."""
-    if id(tree) in _above:  # a container that holds itself
+    if id(tree) in _above or len(_above) > MAX_DEPTH:
         return
     children = children_of(tree)
     if children is None:
@@ -31,8 +40,10 @@ def children_of(node: Any) -> Iterator[tuple[str, Any]] | None:
         return ((f"[{key!r}]", value) for key, value in node.items())
     if isinstance(node, tuple) and hasattr(node, "_fields"):
         return ((f".{name}", value) for name, value in zip(node._fields, node, strict=True))
-    if isinstance(node, list | tuple | MappingView):
+    if isinstance(node, list | tuple | deque | MappingView):
         return ((f"[{i}]", value) for i, value in enumerate(node))  # type: ignore[arg-type]
+    if isinstance(node, SimpleNamespace):
+        return iter(attributes_of(node))
     if (weights := _weights_of(node)) is not None:
         return ((f".{name}", value) for name, value in weights)
     if dataclasses.is_dataclass(node) and not isinstance(node, type):
@@ -42,6 +53,17 @@ def children_of(node: Any) -> Iterator[tuple[str, Any]] | None:
         pairs = jax.tree_util.tree_leaves_with_path(node)
         return ((jax.tree_util.keystr(keys), value) for keys, value in pairs)
     return None
+
+
+def attributes_of(node: Any) -> Pairs:
+    """Return what an object stores, with no property called."""
+    found = dict(getattr(node, "__dict__", {}))
+    for cls in type(node).__mro__:
+        for name, slot in vars(cls).items():
+            if isinstance(slot, MemberDescriptorType) and not name.endswith("__"):
+                with suppress(AttributeError):  # an empty slot
+                    found[name] = slot.__get__(node)
+    return [(f".{name}", value) for name, value in found.items()]
 
 
 def _weights_of(model: Any) -> list[tuple[str, Any]] | None:
@@ -55,28 +77,37 @@ def _weights_of(model: Any) -> list[tuple[str, Any]] | None:
     return None
 
 
-def map_leaves(change: Callable[[str, Any], Any], tree: Any, path: str = "") -> Any:
+def map_leaves(
+    change: Callable[[str, Any], Any], tree: Any, path: str = "", _above: tuple[int, ...] = ()
+) -> Any:
     """Return `tree` with ``change(path, leaf)`` for each leaf. Models count as leaves.
 
     A container is copied only if something in it changes.
     """
     is_record = dataclasses.is_dataclass(tree) and _weights_of(tree) is None
+    is_record = is_record or isinstance(tree, SimpleNamespace)
     children = children_of(tree)
-    if children is None or not (is_record or isinstance(tree, MutableMapping | list | tuple)):
+    is_container = is_record or isinstance(tree, MutableMapping | list | tuple | deque)
+    if children is None or not is_container:
         return change(path, tree)
-    pairs = [(child, map_leaves(change, child, path + step)) for step, child in children]
-    if all(old is new for old, new in pairs):
+    if id(tree) in _above or len(_above) > MAX_DEPTH:
+        raise TypeError(f"`{abridged(path)}` {CYCLIC if id(tree) in _above else TOO_DEEP}.")
+    old = list(children)
+    values = [map_leaves(change, child, path + step, (*_above, id(tree))) for step, child in old]
+    if all(child is new for (_, child), new in zip(old, values, strict=True)):
         return tree
-    values = [new for _, new in pairs]
     if isinstance(tree, tuple):
         return tree._make(values) if hasattr(tree, "_make") else type(tree)(values)
     rebuilt = copy.copy(tree)
-    if isinstance(tree, list):
-        rebuilt[:] = values
-    elif isinstance(tree, MutableMapping):
-        for key, value in zip(tree, values, strict=True):
+    if isinstance(tree, MutableMapping | list | deque):
+        keys = tree if isinstance(tree, MutableMapping) else range(len(tree))
+        for key, value in zip(keys, values, strict=True):
             rebuilt[key] = value
     else:
-        for field, value in zip(dataclasses.fields(tree), values, strict=True):
-            object.__setattr__(rebuilt, field.name, value)  # works on frozen ones too
+        for (step, _), value in zip(old, values, strict=True):
+            object.__setattr__(rebuilt, step[1:], value)  # works on frozen ones too
     return rebuilt
+
+
+def abridged(path: str) -> str:
+    return path if len(path) <= 120 else f"{path[:60]}...{path[-30:]}"
