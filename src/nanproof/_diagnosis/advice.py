@@ -1,80 +1,163 @@
-"""Which nanproof function cures which fault."""
+"""Choose the cure for a fault, from where its chain begins.
 
-import re
+The operation alone never decides. A cure for the wrong formula removes the NaN and leaves a wrong
+number, so a formula that is not recognised gets none.
+"""
 
-from .causes import Cause, Kind
+from . import patterns
+from .causes import Cause, Clue, Kind
+from .cures import Cure
+from .history import Context
+from .steps import Step
 
-# By a pattern in the name of an operation in the chain. The first match wins.
-_FUSED = {
-    "attention": "nf.attention gives zeros for a query with no key.",
-    "cross_entropy": "nf.cross_entropy takes infinite logits and empty rows.",
-    "nll_loss": "nf.nll_loss and nf.cross_entropy give 0 when every target is ignored.",
-    "log_softmax": "nf.log_softmax takes infinite logits, and gives -inf for an all-masked row.",
-    "softmax": "nf.softmax takes infinite logits, and gives zeros for an all-masked row.",
-    "logsumexp": "nf.logsumexp has gradient 0 for an all-masked row.",
-    "logaddexp": "nf.logaddexp has gradient 0 where both operands are -inf.",
-    "xlogy": "nf.xlogy has a finite gradient where x is 0.",
-    "entr": "nf.entropy and nf.xlogx have gradient 0 at a probability of 0.",
-    "^(linalg_)?(vector_)?norm": "nf.norm and nf.normalize take zero and very large vectors.",
-    "std": "nf.std has gradient 0 for a constant row.",
-    "acos": "nf.angle gives the angle between two vectors, with gradient 0 at 0 and pi.",
+# The operations that a row of masks spoils.
+_AT_MASKS = {
+    "attention": Cure.ATTENTION,
+    "cross_entropy": Cure.CROSS_ENTROPY,
+    "log_softmax": Cure.LOG_SOFTMAX,
+    "logaddexp": Cure.LOGADDEXP,
+    "logcumsumexp": Cure.LOGCUMSUMEXP,
+    "logsumexp": Cure.LOGSUMEXP,
+    "nll_loss": Cure.CROSS_ENTROPY,
+    "softmax": Cure.SOFTMAX,
 }
-_DISCARDED = (
-    "nf.apply_where(condition, fn, x) keeps the unselected side of a where out of the gradient. "
-    "Discarding a value afterwards is too late: its gradient of 0 times NaN or inf is NaN."
-)
+_PATCHED = (Cure.ATTENTION, Cure.CROSS_ENTROPY, Cure.LOG_SOFTMAX, Cure.LOGSUMEXP, Cure.SOFTMAX)
+# The operations whose derivative fails at one point.
+_AT_POINTS = {"atan2": Cure.ATAN2, "entr": Cure.XLOGY, "xlogy": Cure.XLOGY}
 
 
-def advise(chain: list[Cause], culprit: Cause, phase: str) -> list[str]:
-    """Return the cures for a fault, the likeliest first."""
-    if phase == "input":
-        return [
-            "Mend it at its source; nf.check_finite lists every bad array. If it marks missing "
-            "data, use nf.replace_nan or a where= mask."
-        ]
-    if culprit.site.function is not None:
+def advise(fault: Cause, *, spoils_gradient_only: bool = False) -> list[Cure]:
+    """Return the cures for the culprit in a fault's chain, the best first."""
+    culprit = fault.culprit or fault
+    if culprit.kind is Kind.INPUT:
+        return [Cure.MISSING_DATA] if Clue.MAY_BE_MISSING_DATA in culprit.clues else []
+    if culprit.site.function is not None or culprit.context is None:
         return []
-    cures = [cure] if (cure := _cure(chain, culprit, phase)) else []
-    if phase == "backward" and _was_discarded(chain, culprit):
-        cures.insert(0, _DISCARDED)
-    return cures
+    context, step = culprit.context, culprit.context.step
+    later = fault.chain[len(culprit.chain) :]
+    if spoils_gradient_only and _is_discarded(fault, culprit, step):
+        return [Cure.APPLY_WHERE]
+    if step.is_a("sqrt") and spoils_gradient_only and culprit.kind is not Kind.OVERFLOW:
+        return _for_root([culprit, *later], context)
+    if culprit.parent is not None:  # which is a deliberate infinity
+        cure = _for_mask(culprit, step)
+    elif culprit.kind is Kind.OVERFLOW:
+        cure = None if culprit.backward else _for_overflow(culprit, step)
+    elif step.is_a("log|log2|log10|log1p"):
+        cure = _for_log_of_zero(later, context) if context.is_singular else None
+    elif step.is_a("div|reciprocal|rsqrt"):
+        cure = _for_division(context) if context.is_singular else None
+    elif spoils_gradient_only:
+        cure = _for_derivative(step)
+    else:
+        cure = _for_invalid_value(culprit, step)
+    return [] if cure is None else [cure]
 
 
-def _was_discarded(chain: list[Cause], culprit: Cause) -> bool:
-    """Tell whether the operation at fault was reached by a gradient of 0."""
-    if culprit.is_nan and not culprit.backward:  # and yet the result is sound
-        return True
-    steps = [cause for cause in chain if cause.backward]
-    nan = next((cause for cause in steps if cause.is_nan), None)
-    if nan is None or any(re.search(pattern, nan.op) for pattern in _FUSED):
+def _is_discarded(fault: Cause, culprit: Cause, step: Step) -> bool:
+    """Tell whether the bad entry reached the gradient after something selected others."""
+    if not step.is_elementwise or culprit.parent is not None:
         return False
-    return nan.has_zero_operand and nan.op == steps[0].op and chain[0].kind is not Kind.MASK
+    if culprit.is_nan and not culprit.backward and step.is_a("log|log1p|acos|asin|acosh|atanh"):
+        return True  # only a selection removes a NaN
+    nan = next((link for link in fault.chain if link.backward and link.is_nan), None)
+    is_unused = nan is not None and (Clue.ZERO_OPERAND in nan.clues or not culprit.backward)
+    arithmetic = "add|sub|mul|div|neg|log|log1p?"
+    return is_unused and bool(step.after(f"{arithmetic} {arithmetic} where|nan_to_num|nansum"))
 
 
-def _cure(chain: list[Cause], culprit: Cause, phase: str) -> str | None:
-    last = chain[-1]
-    for pattern, cure in _FUSED.items():
-        if any(re.search(pattern, cause.op) for cause in (culprit, last)):
+def _for_overflow(culprit: Cause, step: Step) -> Cure | None:
+    is_half = culprit.dtype == "float16"
+    if patterns.scales_logits(step):
+        return Cure.TEMPERATURE
+    if step.is_a("exp"):
+        is_estimate = is_half and patterns.is_kl_estimate(step)
+        return Cure.KL_ESTIMATE if is_estimate else patterns.for_exp(step)
+    if step.is_a("expm1|cosh") and step.after("log"):
+        return Cure.LOG_COSH if step.is_a("cosh") else Cure.INVERSE_SOFTPLUS
+    if step.is_a("matmul") and is_half and step.after("div|mul? add|where? softmax matmul"):
+        return Cure.ATTENTION
+    if exps := step.made_as("sum|cumsum|add exp"):
+        return patterns.for_exp(exps[0])
+    is_in_range = step.is_a("sum|mean") or Clue.LENGTH_IN_RANGE in culprit.clues
+    for total in step.after("sum|mean") if step.is_a("square") else [step]:
+        if cure := patterns.for_length(total, is_in_range=is_in_range):
             return cure
-    if culprit.op == "exp" and culprit.kind is Kind.OVERFLOW:
-        return "nf.softmax, nf.logsumexp, nf.softplus and nf.log_sigmoid never form a large exp."
-    if culprit.op in ("log", "log2", "log10") and culprit.kind is Kind.POLE:
-        if last.op == "mul":
-            return "nf.xlogx(x) and nf.xlogy(x, y) are 0 where x is 0; so is a term of nf.entropy."
-        return "nf.log_softmax and nf.log_sigmoid take the logarithm before it can underflow."
-    if culprit.op == "log1p" and culprit.kind is Kind.POLE:
-        return "nf.log1mexp(x) is log(1 - exp(x)), accurate up to x = 0."
-    if culprit.op in ("sqrt", "pow") and phase == "backward" and culprit.has_zero_operand:
-        return "nf.sqrt, nf.norm and nf.std have gradient 0 at 0."
-    if culprit.op == "sub" and culprit.parent is not None:
-        return "If this shifts logits by their maximum, nf.softmax takes an all-masked row."
-    if last.op == "mul" and last.is_nan and last.has_zero_operand:
-        if chain[0].kind is Kind.MASK:
-            return (
-                "0 times a mask's -inf is NaN. nf.softmax, nf.entropy_from_logits and "
-                "nf.cross_entropy take the mask as where=; nf.multiply_no_nan lets 0 win."
-            )
-        return "nf.multiply_no_nan(x, y) is 0 where y is 0, whatever x is."
-    if culprit.op == "div" and culprit.has_zero_operand:
-        return "nf.divide_no_nan(x, y) is 0 where y is 0; nf.normalize takes a zero vector."
+    return Cure.MEAN if step.is_a("mean") else None
+
+
+def _for_log_of_zero(later: list[Cause], context: Context) -> Cure | None:
+    log = context.step
+    if context.rounding is not None:
+        return patterns.for_rounded_probability(log, context.rounding.step)
+    nan = next((link for link in later if link.is_nan and not link.backward), None)
+    if nan is None or nan.context is None:
+        return None
+    if log.is_a("log") and nan.context.step in log.after("mul"):
+        return Cure.XLOGY
+    is_mask = nan.context.step.is_a(patterns.SOFTMAXES)
+    return _for_mask(nan, nan.context.step) if is_mask else None
+
+
+def _for_mask(culprit: Cause, step: Step) -> Cure | None:
+    """Return the cure for an operation that turned a deliberate infinity into a fault."""
+    if cure := _AT_MASKS.get(step.name):
+        if step.is_a("attention") and Clue.EMPTY_ROW not in culprit.clues:
+            return None
+        if step.is_a("log_softmax") and step.after("nll_loss"):
+            cure = Cure.CROSS_ENTROPY
+        return Cure.PATCH if cure in _PATCHED and culprit.site.is_patchable else cure
+    if culprit.backward:
+        return Cure.TEMPERATURE if patterns.scales_logits(step) else None
+    if step.is_a("sub") and step.before("clamp|amax|reduce_max") and (exps := step.after("exp")):
+        return patterns.for_exp(exps[0])
+    if step.is_a("sub") and len(step.before("log_softmax")) == 2 and step.after("mul sum"):
+        return Cure.KL
+    if step.is_a("mul") and Clue.ZERO_OPERAND in culprit.clues:
+        return patterns.for_weighted_logs(step) or Cure.MULTIPLY
     return None
+
+
+def _for_division(context: Context) -> Cure | None:
+    step = context.step
+    if cure := patterns.for_quotient(step):
+        return cure
+    if context.rounding is not None:
+        origin = context.rounding.step
+        return patterns.for_exp(origin) if origin in step.before("sum exp") else None
+    if step.is_a("rsqrt") or len(step.inputs) > 2:
+        return None
+    if patterns.scales_logits(step):
+        return Cure.TEMPERATURE
+    if patterns.is_masked_mean(step):
+        return Cure.MEAN
+    return None if patterns.may_have_a_limit(step) else Cure.DIVIDE
+
+
+def _for_root(links: list[Cause], context: Context) -> list[Cure]:
+    if not context.is_singular:
+        return []
+    totals = context.step.before("sum|mean|var")
+    cure = patterns.for_length(totals[0], is_in_range=True) if totals else None
+    # A slope of 0 from above may cancel the pole, as in cos(sqrt(x)), and leave a finite limit.
+    is_cancelled = any(link.is_nan and link.context is context for link in links)
+    is_plain = context.is_truly_singular and not is_cancelled
+    return [*([cure] if cure else []), *([Cure.SQRT] if is_plain else [])]
+
+
+def _for_derivative(step: Step) -> Cure | None:
+    if step.is_a("norm|std"):
+        return patterns.for_length(step, is_in_range=True)
+    return Cure.ANGLE if _is_angle(step) else _AT_POINTS.get(step.name)
+
+
+def _for_invalid_value(culprit: Cause, step: Step) -> Cure | None:
+    if step.is_a("nll_loss"):
+        return Cure.PATCH if culprit.site.is_patchable else Cure.CROSS_ENTROPY
+    if _is_angle(step) and Clue.ALMOST_ONE in culprit.clues:
+        return Cure.ANGLE
+    return Cure.MEAN if step.is_a("mean") else None
+
+
+def _is_angle(step: Step) -> bool:
+    return bool(step.made_as("acos clamp? clamp? div|cosine_similarity|sum|matmul"))

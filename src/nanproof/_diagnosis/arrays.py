@@ -114,6 +114,26 @@ def _torch_all_finite(x: Any) -> bool:
     return all(cmath.isfinite(extreme.item()) for extreme in x.aminmax())
 
 
+def gained_faults(before: Any, after: Any) -> bool:
+    """Tell whether an array has a NaN or an infinity where it had something else."""
+    if all_finite(after):
+        return False
+    old, new = to_numpy(before), to_numpy(after)
+    is_new = (np.isnan(new) & ~np.isnan(old)) | (np.isinf(new) & (new != old))
+    return bool(is_new.any())
+
+
+def limits(x: Any) -> tuple[str, float, float]:
+    """Return the name of an inexact array's dtype, and its largest and smallest normal numbers."""
+    if framework_of(x) == "torch":
+        name, info = str(x.dtype).removeprefix("torch."), sys.modules["torch"].finfo(x.dtype)
+    else:
+        name = getattr(x, "dtype", np.dtype(float)).name
+        # ml_dtypes knows bfloat16 and float8 too, and is loaded wherever they occur.
+        info = sys.modules.get("ml_dtypes", np).finfo(np.dtype(name))
+    return name, float(info.max), float(info.smallest_normal)
+
+
 def first_index(flags: NDArray[np.bool_]) -> Index:
     """Return the index of the first true entry."""
     return unravel(int(flags.argmax()), flags.shape)

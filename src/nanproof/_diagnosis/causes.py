@@ -4,6 +4,7 @@ import enum
 from dataclasses import dataclass
 
 from .arrays import Index
+from .history import Context
 from .sites import Site
 
 
@@ -19,6 +20,17 @@ class Kind(enum.Enum):
     POLE = enum.auto()  # such as log(0) and 1 / 0
     INVALID = enum.auto()  # a NaN made of operands that were not NaN
     CARRIED = enum.auto()  # a value of the forward pass that entered the backward pass
+    UNSEEN = enum.auto()  # a NaN that no traced operation made
+
+
+class Clue(enum.Enum):
+    """A fact about the operands, on which a cure depends."""
+
+    ZERO_OPERAND = enum.auto()
+    ALMOST_ONE = enum.auto()  # the first one is within rounding of 1 or -1
+    EMPTY_ROW = enum.auto()  # one has a row of -inf
+    LENGTH_IN_RANGE = enum.auto()  # the dtype can hold the Euclidean length of the first
+    MAY_BE_MISSING_DATA = enum.auto()  # a NaN in an input that is no weight
 
 
 @dataclass(frozen=True, eq=False)
@@ -33,9 +45,17 @@ class Cause:
     detail: str  # such as "div(1.0, 0.0) = inf"
     index: Index = ()
     backward: bool = False
-    has_zero_operand: bool = False
     is_guess: bool = False
     parent: "Cause | None" = None
+    dtype: str = ""
+    largest: float = 0.0  # that the dtype holds
+    context: Context | None = None
+    clues: frozenset[Clue] = frozenset()
+
+    @property
+    def passed_backward(self) -> bool:
+        """Whether it came through a backward pass."""
+        return any(link.backward for link in self.chain)
 
     @property
     def chain(self) -> "list[Cause]":

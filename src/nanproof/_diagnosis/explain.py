@@ -1,22 +1,18 @@
 """`explain`."""
 
 import importlib
-import random
+import re
 import sys
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
 from typing import Any
 
-import numpy as np
-
-from .._core import routes
-from .arrays import framework_of, is_scalar, stored_values, unwrap
-from .causes import Cause
+from .arrays import framework_of, unwrap
+from .call import Call
 from .provenance import Provenance
-from .report import Explanation, Findings, conclude
+from .report import Explanation, Findings, Sighting, conclude, conclude_unlocated
+from .runs import run_traced, run_untraced
 from .sites import Site, describe, find_site, stack
-from .tracer import Call, Gradients, NeedsPlainArguments, Tracer
-from .trees import leaves
+from .tracer import NeedsPlainArguments, Tracer
 
 _DIFFERENTIABLE = ("torch", "tensorflow", "jax")
 
@@ -24,12 +20,13 @@ _DIFFERENTIABLE = ("torch", "tensorflow", "jax")
 def explain(fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Explanation:
     """Run a function, and name the line where a NaN in its result or gradient was born.
 
-    If the result is a scalar, its gradient is taken too, with respect to the float arguments and
-    the parameters that `fn` uses. Only non-finite values that reach the result or a gradient are
-    followed. An infinity that was written as a mask is not a fault; an overflow is.
+    If the result is a scalar loss, or holds one as ``(loss, metrics)`` does, its gradient is taken
+    too, with respect to the float arguments and the parameters that `fn` uses. Only non-finite
+    values that reach the result, a gradient or the state that `fn` updates are followed. An
+    infinity that was written as a mask is not a fault; an overflow is.
 
-    Compiled functions inside `fn` run one operation at a time. Arguments, parameters, buffers,
-    stored gradients and settings are left as they were.
+    Tracing switches compilers and fast paths off. So if it finds no fault, `fn` runs again
+    untraced. Arguments, parameters, optimizers, schedulers and settings are left as they were.
 
     Parameters
     ----------
@@ -42,7 +39,7 @@ def explain(fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Explanation
     -------
     Explanation
         With `ok`, `phase`, `op`, `filename`, `lineno` and `parameters`. Printed, it gives the
-        operands, the chain from infinity to NaN, and the function that cures it.
+        operands, the chain from infinity to NaN, and a cure if an exact one is known.
 
     Raises
     ------
@@ -76,46 +73,68 @@ def explain(fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Explanation
     return _investigate(call, site, [note], differentiate_arguments=False)
 
 
+# AutoGraph then calls it as it is, and does not warn that it cannot rewrite it.
+explain.autograph_info__ = None  # type: ignore[attr-defined]
+
+
 def _investigate(
     call: Call, site: Site, notes: list[str], *, differentiate_arguments: bool = True
 ) -> Explanation:
-    provenance = Provenance()
-    captured = [(name, unwrap(x)) for name, x in call.captured()]
-    tracers = {
-        framework: _make_tracer(framework, provenance, differentiate_arguments)
-        for framework in _frameworks([unwrap(x) for _, x in call.leaves()], captured)
-    }
-    with ExitStack() as cleanup:
-        cleanup.callback(provenance.shadow.clear)
-        cleanup.enter_context(routes.suspended())
-        cleanup.enter_context(_python_generators_restored())
-        for tracer in tracers.values():
-            call = tracer.prepare(call)
-            cleanup.callback(tracer.restore)
-        provenance.name_inputs(call.leaves(), are_data=True)
-        provenance.name_inputs(captured, are_data=False)
+    with Provenance() as provenance:
+        tracers = {
+            framework: _make_tracer(framework, provenance, differentiate_arguments)
+            for framework in _frameworks(call)
+        }
+        findings = run_traced(call, tracers, provenance, site)
+        findings.notes += notes
+        report = conclude(findings)
+        used = {name: tracer for name, tracer in tracers.items() if tracer.may_differ_untraced}
+        return _confirm(call, used, findings, site) if report.ok and used else report
+
+
+def _confirm(call: Call, tracers: dict[str, Tracer], findings: Findings, site: Site) -> Explanation:
+    """Hold a traced run that found nothing against an untraced one."""
+    sighting = None
+    if spent := [name for name, x in call.leaves() if isinstance(x, Iterator)]:
+        findings.notes.append(f"No untraced run was checked, since {spent[0]} is an iterator.")
+    else:
         try:
-            result, gradients = _trace(call, tracers, notes)
+            sighting = run_untraced(call, list(tracers.values()))
+        except Exception as error:  # the first run may have used up what the function needs
+            raised = f"{type(error).__name__}: {error}".partition("\n")[0]
+            if re.search(r"\bnan\b", str(error), re.IGNORECASE):
+                sighting = Sighting("forward", f"it raised {raised}")
+            else:
+                findings.notes.append(f"No untraced run was checked, since it raised {raised}")
+    if sighting is None:
+        return conclude(findings)
+    return _locate_on_fast_paths(call, tracers, site) or conclude_unlocated(sighting)
+
+
+def _locate_on_fast_paths(call: Call, tracers: dict[str, Tracer], site: Site) -> Explanation | None:
+    with Provenance() as provenance:
+        closer = {name: own for name, t in tracers.items() if (own := t.on_fast_paths(provenance))}
+        if not closer:
+            return None
+        try:
+            findings = run_traced(call, closer, provenance, site)
         except Exception as error:
-            if differentiate_arguments and any(t.is_obstacle(error) for t in tracers.values()):
-                raise NeedsPlainArguments(error) from error
-            _annotate(error, provenance, call, site)
-            raise
-        # Before the state is restored, since the result may be a parameter or its gradient.
-        findings = Findings(
-            _causes(provenance, result, site),
-            [(name, _causes(provenance, gradient, site)) for name, gradient in gradients],
-            notes,
-        )
-    return conclude(findings)
+            report: Explanation | None = getattr(error, "explanation", None)
+        else:
+            findings.notes = ["It shows only on a fast path, which counts as one operation."]
+            report = conclude(findings)
+        finally:
+            for tracer in tracers.values():  # they saw more of what the function changes
+                tracer.restore()
+    return report if report and report.op else None
 
 
-def _frameworks(arguments: list[Any], captured: list[tuple[str, Any]]) -> list[str]:
+def _frameworks(call: Call) -> list[str]:
     """Return the frameworks to trace: those in sight, or else all that have been imported."""
-    given = {framework_of(x) for x in arguments}
+    given = {framework_of(unwrap(x)) for _, x in call.leaves()}
     if found := [name for name in _DIFFERENTIABLE if name in given]:
         return found
-    held = {framework_of(x) for _, x in captured}
+    held = {framework_of(unwrap(x)) for _, x in call.captured()}
     if found := [name for name in _DIFFERENTIABLE if name in held]:
         return [*found, "numpy"] if "numpy" in given else found
     return [*(name for name in _DIFFERENTIABLE if sys.modules.get(name)), "numpy"]
@@ -125,41 +144,3 @@ def _make_tracer(framework: str, provenance: Provenance, differentiate_arguments
     module = importlib.import_module(f"{__package__}.{framework}_tracer")
     tracer: Tracer = module.TRACER(provenance, differentiate_arguments)
     return tracer
-
-
-def _trace(call: Call, tracers: dict[str, Tracer], notes: list[str]) -> tuple[Any, Gradients]:
-    with ExitStack() as active:
-        for tracer in tracers.values():
-            active.enter_context(tracer.tracing())
-        # Only JAX has to wrap the call to differentiate it.
-        result = tracers.get("jax", next(iter(tracers.values()))).run(call)
-        owner = tracers.get(framework_of(result) or "")
-        if owner is not None and is_scalar(result):
-            return result, owner.gradients(call, result)
-        gradients = [pair for tracer in tracers.values() for pair in tracer.own_gradients()]
-    if not gradients and any(framework_of(x) in _DIFFERENTIABLE for _, x in leaves(result)):
-        notes.append("The result is not a float scalar, so no gradient was taken.")
-    return result, gradients
-
-
-def _causes(provenance: Provenance, tree: Any, site: Site) -> list[Cause]:
-    arrays = (stored_values(unwrap(leaf)) for _, leaf in leaves(tree))
-    return [cause for x in arrays for cause in provenance.causes_in(x, site)]
-
-
-def _annotate(error: Exception, provenance: Provenance, call: Call, site: Site) -> None:
-    fault = provenance.latest_fault
-    causes = [fault] if fault else _causes(provenance, [x for _, x in call.leaves()], site)
-    report = conclude(Findings(causes, [], []), target="the values before this exception")
-    error.add_note(f"nanproof.explain: {report}")
-    error.__dict__["explanation"] = report
-
-
-@contextmanager
-def _python_generators_restored() -> Iterator[None]:
-    states = random.getstate(), np.random.get_state()  # noqa: NPY002
-    try:
-        yield
-    finally:
-        random.setstate(states[0])
-        np.random.set_state(states[1])  # noqa: NPY002

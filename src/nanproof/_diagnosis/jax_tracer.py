@@ -4,7 +4,7 @@ import functools
 import itertools
 import sys
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import AbstractContextManager, contextmanager
 from typing import Any
 
 import jax
@@ -15,12 +15,13 @@ from jax.extend.core import set_current_trace
 from jax.tree_util import keystr
 from numpy.typing import NDArray
 
-from .arrays import framework_of, is_scalar, unwrap
+from .arrays import framework_of, unwrap
+from .call import Call, Outcome
 from .operations import Operation, Replay
 from .provenance import Provenance
 from .sites import Frame, describe, find_site, operation_name, owner_of, stack
-from .tracer import Call, Gradients, Tracer
-from .trees import leaves
+from .tracer import Tracer
+from .trees import Pairs
 
 _ELEMENTWISE = frozenset(
     """abs acos acosh add add_any asin asinh atan atan2 atanh cbrt convert_element_type cos cosh
@@ -69,6 +70,7 @@ class _Primitives(EvalTrace):  # type: ignore[misc]
     def __init__(self, provenance: Provenance) -> None:
         super().__init__()
         self.provenance = provenance
+        self.was_used = False
 
     def process_primitive(self, primitive: Any, args: Any, params: dict[str, Any], /) -> Any:
         with set_current_trace(self):
@@ -80,15 +82,21 @@ class _Primitives(EvalTrace):  # type: ignore[misc]
             result = eval_trace.process_primitive(primitive, args, params)
             replay = functools.partial(_replay, primitive, list(args), params)
             results = result if primitive.multiple_results else [result]
-            self.record(primitive, args, results, None if "callback" in primitive.name else replay)
+            self.record(
+                primitive, args, params, results, None if "callback" in primitive.name else replay
+            )
         return result
 
     def process_shard_map(self, primitive: Any, fun: Any, args: Any, **params: Any) -> Any:
         results = super().process_shard_map(primitive, fun, args, **params)
-        self.record(primitive, args, list(results), None)
+        self.record(primitive, args, params, list(results), None)
         return results
 
-    def record(self, primitive: Any, args: Any, results: Any, replay: Replay | None) -> None:
+    def record(
+        self, primitive: Any, args: Any, params: Any, results: Any, replay: Replay | None
+    ) -> None:
+        self.was_used = True
+        exponent = [params["y"]] if primitive.name == "integer_pow" else []
         # While transposing, JAX sets this to the traceback of the forward operation.
         source = source_info_util.current()
         frames = _forward_frames(source.traceback)
@@ -98,7 +106,7 @@ class _Primitives(EvalTrace):  # type: ignore[misc]
                 operation_name(_called_function(frames) or name),
                 name,
                 find_site(itertools.chain(frames, describe(stack()))),
-                list(args),
+                [*args, *exponent],
                 results,
                 backward="transpose" in str(source.name_stack),
                 elementwise=primitive.name in _ELEMENTWISE,
@@ -127,6 +135,20 @@ class _Primitives(EvalTrace):  # type: ignore[misc]
             return fun.call_wrapped(*args)
 
 
+class _KeepingArguments(EvalTrace):  # type: ignore[misc]
+    """Runs compiled functions as they are, but lets none take over its arguments' memory."""
+
+    def process_primitive(self, primitive: Any, args: Any, params: dict[str, Any], /) -> Any:
+        if any(params.get("donated_invars", ())):
+            params = params | {"donated_invars": (False,) * len(params["donated_invars"])}
+        with set_current_trace(eval_trace):
+            return eval_trace.process_primitive(primitive, args, params)
+
+    def process_call(self, primitive: Any, fun: Any, args: Any, params: Any, /) -> Any:
+        with set_current_trace(self):
+            return fun.call_wrapped(*args)
+
+
 def _variables(call: Call) -> list[tuple[str, Any]]:
     """Return the trainable Keras variables in sight that hold JAX arrays."""
     found = {
@@ -137,13 +159,21 @@ def _variables(call: Call) -> list[tuple[str, Any]]:
     return list(found.values())
 
 
-def _keras_scope(values: list[tuple[Any, Any]]) -> AbstractContextManager[Any]:
-    """Give Keras variables these values, and keep what is assigned to any from lasting."""
+def _run_in_keras_scope(call: Call, values: list[tuple[Any, Any]]) -> Outcome:
+    """Run with Keras variables given these values, and keep what is assigned from lasting."""
     keras = sys.modules.get("keras")
     if keras is None or keras.backend.backend() != "jax":
-        return nullcontext()
-    scope: AbstractContextManager[Any] = keras.StatelessScope(values)
-    return scope
+        return call.run()
+    with keras.StatelessScope(values) as scope:
+        before = dict(scope.state_mapping)
+        outcome = call.run()
+    names = {id(x): name for name, x in call.captured() + call.leaves()}
+    outcome.updates += [
+        (names.get(key, "a Keras variable"), x)
+        for key, x in scope.state_mapping.items()
+        if x is not before.get(key)
+    ]
+    return outcome
 
 
 def _map_arguments(call: Call, change: Callable[[str, Any], Any]) -> Call:
@@ -155,6 +185,12 @@ def _map_arguments(call: Call, change: Callable[[str, Any], Any]) -> Call:
     return call.map(in_pytree)
 
 
+@contextmanager
+def _running_on(trace: Any) -> Iterator[None]:
+    with jax.debug_nans(False), jax.debug_infs(False), set_current_trace(trace):
+        yield
+
+
 class JaxTracer(Tracer):
     def __init__(self, provenance: Provenance, differentiate_arguments: bool) -> None:
         super().__init__(provenance, differentiate_arguments)
@@ -163,32 +199,39 @@ class JaxTracer(Tracer):
 
     @contextmanager
     def tracing(self) -> Iterator[None]:
-        with (
-            jax.disable_jit(),
-            jax.debug_nans(False),
-            jax.debug_infs(False),
-            set_current_trace(_Primitives(self.provenance)),
-        ):
+        trace = _Primitives(self.provenance)
+        with jax.disable_jit(), _running_on(trace):
             yield
+        self.may_differ_untraced = trace.was_used
 
-    def run(self, call: Call) -> Any:
+    def untraced(self, call: Call) -> AbstractContextManager[None]:
+        return _running_on(_KeepingArguments())
+
+    def run(self, call: Call) -> Outcome:
         is_jax = any(framework_of(x) == "jax" for _, x in call.leaves()) or _variables(call)
         if is_jax and self.differentiate_arguments:
             return self._linearize(call)
-        with _keras_scope([]):
-            return call()
+        return _run_in_keras_scope(call, [])
 
-    def gradients(self, call: Call, result: Any) -> Gradients:
+    def run_untraced(self, call: Call, *, differentiate_arguments: bool) -> Outcome:
+        if not differentiate_arguments:
+            return _run_in_keras_scope(call, [])
+        outcome = self._linearize(call)
+        if framework_of(outcome.loss) == "jax":
+            outcome.gradients = self.gradients(call, outcome.loss)
+        return outcome
+
+    def gradients(self, call: Call, loss: Any) -> Pairs:
         if self.pullback is None:
             if not (self.differentiate_arguments and call.float_arguments()):
                 return []
             # Only the result showed that NumPy arrays or numbers were meant for JAX.
-            result = self._linearize(call)
-        (found,) = self.pullback(np.ones(result.shape, result.dtype))
+            loss = self._linearize(call).loss
+        (found,) = self.pullback(np.ones(loss.shape, loss.dtype))
         return list(zip(self.names, found, strict=True))
 
-    def _linearize(self, call: Call) -> Any:
-        """Run the function under `jax.vjp`. Return its result, or its leaves if not a scalar."""
+    def _linearize(self, call: Call) -> Outcome:
+        """Run the function under `jax.vjp`, and keep the pullback of its loss."""
         wanted = {id(x) for _, x in call.float_arguments()}
         primals: dict[str, Any] = {}
 
@@ -196,27 +239,31 @@ class JaxTracer(Tracer):
             if id(x) in wanted:
                 with set_current_trace(eval_trace):  # the copy is not the input's first use
                     primals[path] = x if framework_of(x) == "jax" else jax.device_put(np.array(x))
-                self.provenance.name_inputs([(path, primals[path])], are_data=True)
+                self.provenance.name_inputs([(path, primals[path])], role="data")
             return x
 
         _map_arguments(call, collect)
         variables = _variables(call)
         primals |= {name: variable.value for name, variable in variables}
         self.names = list(primals)
-        others: list[Any] = []
+        outcomes: list[Outcome] = []
 
-        def function(values: list[Any]) -> tuple[Any, list[Any] | None]:
+        def function(values: list[Any]) -> tuple[Any, list[Any]]:
             given = dict(zip(self.names, values, strict=True))
-            with _keras_scope([(variable, given.pop(name)) for name, variable in variables]):
-                result = _map_arguments(call, given.get)()
-            if framework_of(result) == "jax" and is_scalar(result):
-                return result, None
-            found = [x for _, x in leaves(result)]
-            others.extend(x for x in found if framework_of(x) != "jax")
-            return (), [x for x in found if framework_of(x) == "jax"]
+            weights = [(variable, given.pop(name)) for name, variable in variables]
+            outcomes.append(
+                outcome := _run_in_keras_scope(_map_arguments(call, given.get), weights)
+            )
+            arrays = [x for _, x in outcome.result + outcome.updates if framework_of(x) == "jax"]
+            return outcome.loss if framework_of(outcome.loss) == "jax" else None, arrays
 
-        scalar, self.pullback, arrays = jax.vjp(function, list(primals.values()), has_aux=True)
-        return scalar if arrays is None else [*arrays, *others]
+        loss, self.pullback, arrays = jax.vjp(function, list(primals.values()), has_aux=True)
+        concrete = iter(arrays)
+        result, updates = (
+            [(name, next(concrete) if framework_of(x) == "jax" else x) for name, x in named]
+            for named in (outcomes[0].result, outcomes[0].updates)
+        )
+        return Outcome(result, outcomes[0].loss if loss is None else loss, updates=updates)
 
     def is_obstacle(self, error: Exception) -> bool:
         words = ("JVP", "ifferentiation")

@@ -13,10 +13,11 @@ import numpy as np
 from numpy.typing import NDArray
 
 from .arrays import framework_of, is_inexact
+from .call import Call
 from .causes import Kind
 from .operations import Operation
 from .sites import describe, find_site, operation_name, owner_of, stack
-from .tracer import Call, Tracer
+from .tracer import Tracer
 from .trees import leaves, map_leaves
 
 _WARNINGS = {"overflow": Kind.OVERFLOW, "divide by zero": Kind.POLE, "invalid value": Kind.INVALID}
@@ -96,6 +97,7 @@ def _run(name: str, func: Any, args: Any, kwargs: Any, elementwise: bool = False
         written = [args[0]] if is_writer else [x for _, x in leaves(kwargs.get("out", ()))]
         name = operation_name(name)
         operation = Operation(name, name, find_site(describe(stack())), elementwise=elementwise)
+        operation.is_differentiated = False
         operation.operands = [x for _, x in leaves(args if elementwise else arguments)]
         if written := [x for x in written if isinstance(x, np.ndarray)]:
             arguments = map_leaves(lambda _, x: x.copy() if _overlaps(x, written) else x, arguments)

@@ -26,6 +26,7 @@ class Operation:
     results: Sequence[Any] = ()
     backward: bool = False
     elementwise: bool = False
+    is_differentiated: bool = True  # whether a backward pass may come through it
     is_whole_call: bool = False  # a nanproof function, seen from outside; its result is untraced
     # Runs it again with other values for the operands at the given positions.
     replay: Replay | None = None

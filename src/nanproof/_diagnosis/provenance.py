@@ -5,7 +5,7 @@ Labels travel forward with the entries, so one that a `where` or a slice discard
 
 from collections import deque
 from dataclasses import replace
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 from numpy.typing import NDArray
@@ -17,20 +17,21 @@ from .arrays import (
     framework_of,
     is_inexact,
     to_numpy,
-    unravel,
     unwrap,
 )
-from .causes import Cause, Kind
-from .operations import Flags, Operation, Tainted, reach, show
-from .shadow import UNTRACKED, Labels, Named, Shadow
+from .births import MASK_MAKERS, born
+from .causes import Cause, Clue, Kind
+from .history import Context, History
+from .operations import Flags, Operation, Tainted, reach
+from .overflows import Overflows
+from .shadow import UNTRACKED, Labels, Named, Role, Shadow
 from .sites import Site
 
 # In a small array this many entries of a new fault get a label each, so that the report quotes
 # one that reached the result. In a large array, labels are merged, since each one costs a pass.
 _EXAMPLES = 8
 _SMALL = 4096
-_POLES_AWAY_FROM_ZERO = {"atanh", "digamma", "erf_inv", "erfinv", "lgamma", "log1p", "logit"}
-_MASK_MAKERS = {"filter_logits", "log_softmax"}
+_DIVISORS = {"div": 1, "reciprocal": 0}  # their positions
 
 
 class Provenance:
@@ -38,6 +39,9 @@ class Provenance:
 
     def __init__(self) -> None:
         self.shadow = Shadow()
+        self.overflows = Overflows()
+        self._history = History()
+        self._context: Context | None = None  # of the operation that is being recorded
         self.latest_fault: Cause | None = None
         self.traces_numpy = False
         self._causes: dict[int, Cause] = {}
@@ -47,12 +51,21 @@ class Provenance:
         self._call: Site | None = None  # the nanproof call in progress
         self._call_faults: list[Cause] = []  # the faults that it was given
 
-    def name_inputs(self, inputs: list[tuple[str, Any]], *, are_data: bool) -> None:
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        """Let go of the arrays, which a traceback would otherwise keep alive."""
+        self.shadow.clear()
+        self._history.clear()
+
+    def name_inputs(self, inputs: list[tuple[str, Any]], *, role: Role) -> None:
         """Learn the names of arrays that were there before the run."""
         for name, leaf in inputs:
             if is_inexact(x := unwrap(leaf)):
-                is_weight = getattr(x, "requires_grad", False) or hasattr(x, "trainable")
-                self.shadow.name(x, name, is_data=are_data or is_weight)
+                is_weight = getattr(x, "requires_grad", False) and x.is_leaf
+                is_weight = is_weight or hasattr(leaf, "trainable")
+                self.shadow.name(x, name, "state" if is_weight else role)
 
     def record(self, operation: Operation) -> None:
         """Label the non-finite entries of an operation's results."""
@@ -64,6 +77,11 @@ class Provenance:
             for position, result in enumerate(operation.results)
             if is_inexact(result) and not all_finite(result)
         }
+        self._context = self._history.add(operation, is_finite=not results)
+        if self.overflows and operation.primitive in _DIVISORS:
+            self.overflows.note_divisor(
+                self._sources(operation).get(_DIVISORS[operation.primitive])
+            )
         in_nanproof = operation.site.function is not None and not operation.backward
         if not results and not in_nanproof:
             return
@@ -73,6 +91,7 @@ class Provenance:
         for position, result in results.items():
             tainted = self._label(operation, sources, position, to_numpy(result))
             self.shadow.write(result, tainted.labels)
+            self.overflows.note_result(tainted)
             if tainted.values.size <= _SMALL or framework_of(result) == "tensorflow":
                 self._recent.append(tainted)
             self._note_fault(tainted)
@@ -94,15 +113,23 @@ class Provenance:
             parent = None
         self._untraced = Cause(kind, is_nan, name, site, self._time, message, parent=parent)
         self.latest_fault = self._untraced
+        self._add(self._untraced)
 
     def causes_in(self, x: Any, site: Site) -> list[Cause]:
         """Return the causes of the non-finite entries of a result or a gradient."""
         tainted = self._read(x, x, Operation("return", "return", site))
-        return self._causes_of(tainted) if tainted else []
+        if tainted is None:
+            return []
+        causes = self._causes_of(tainted)
+        # A write that no tracer saw can put a NaN under the label of an infinity.
+        if np.isnan(tainted.values).any() and not any(cause.is_nan for cause in causes):
+            causes.append(Cause(Kind.UNSEEN, True, "return", site, 0, census(tainted.values)))
+        return causes
 
     def _add(self, cause: Cause) -> int:
         label = len(self._causes) + 1
         self._causes[label] = cause
+        self.overflows.add(label, cause)
         return label
 
     def _causes_of(self, tainted: Tainted) -> list[Cause]:
@@ -189,16 +216,21 @@ class Provenance:
         is_nan = bool(np.isnan(value))
         name, site = operation.name, operation.site
         if named is not None:
-            is_fault = is_nan or (named.is_data and value.real > 0)
+            is_fault = is_nan or (named.role != "constant" and value.real > 0)
             original = values if named.array is x else to_numpy(named.array)
             held = str(value) if np.isfinite(original).all() else census(original)
             kind = Kind.INPUT if is_fault else Kind.MASK
-            return Cause(kind, is_nan, name, site, 0, f"{named.name} holds {held}")
+            clues = frozenset(
+                [Clue.MAY_BE_MISSING_DATA] if is_nan and named.role != "state" else []
+            )
+            return Cause(kind, is_nan, name, site, 0, f"{named.name} holds {held}", clues=clues)
         if guess := self._guess(x, is_nan, operation):
             return replace(guess, is_guess=True)
         if not is_nan:
             kind = Kind.MASK if site.function is None else Kind.EXACT
             return Cause(kind, False, name, site, self._time, str(value))
+        if name == "return":
+            return Cause(Kind.UNSEEN, True, name, site, self._time + 1, census(values))
         if values.ndim == 0:
             return Cause(Kind.WRITTEN, True, name, site, self._time, "nan")
         detail = f"an array that no traced operation made holds {census(values)}"
@@ -238,7 +270,7 @@ class Provenance:
                 parts.append(flags & ~nans)
             for part in parts:
                 if part.any():
-                    self._assign(operation, result, np.asarray(part), parent, is_small)
+                    self._assign(operation, output, result, np.asarray(part), parent, is_small)
                     unexplained[...] &= ~part
 
         groups = self._groups(sources, is_small)
@@ -251,10 +283,10 @@ class Provenance:
                 return result
         if groups and not operation.elementwise:
             # A maximum can drop the probe's NaN, so see that what is left is really born here.
-            born = reach(operation, sources, [], output, values.shape)
-            if born is not None:
+            own = reach(operation, sources, [], output, values.shape)
+            if own is not None:
                 for group in groups:
-                    claim(~born, group[0])
+                    claim(~own, group[0])
         claim(unexplained, None)
         return result
 
@@ -272,7 +304,13 @@ class Provenance:
         return list(groups.values())
 
     def _assign(
-        self, operation: Operation, result: Tainted, flags: Flags, label: int | None, is_small: bool
+        self,
+        operation: Operation,
+        output: int,
+        result: Tainted,
+        flags: Flags,
+        label: int | None,
+        is_small: bool,
     ) -> None:
         """Label entries of a result that are all NaN or all infinite, and that `label` reached."""
         is_nan = bool(np.isnan(result.values[first_index(flags)]))
@@ -285,7 +323,16 @@ class Provenance:
             return
         starts = np.flatnonzero(flags)[:_EXAMPLES] if is_small else [flags.argmax()]
         for i, start in enumerate(starts):
-            new = self._add(self._birth(operation, result.values, int(start), parent))
+            cause = born(
+                operation,
+                output,
+                result.values,
+                int(start),
+                parent=parent,
+                context=self._context,
+                time=self._time,
+            )
+            new = self._add(cause)
             if i:
                 flags = flags.copy()
                 flags.flat[:start] = False
@@ -304,44 +351,9 @@ class Provenance:
         faults = [
             fault
             for fault in self._call_faults
-            if is_nan
-            or not (fault.is_nan or (function in _MASK_MAKERS and fault.kind is Kind.POLE))
+            if is_nan or not (fault.is_nan or (function in MASK_MAKERS and fault.kind is Kind.POLE))
         ]
         return min(faults, key=Cause.urgency, default=None)
-
-    def _birth(
-        self, operation: Operation, values: NDArray[Any], position: int, parent: Cause | None
-    ) -> Cause:
-        index = unravel(position, values.shape)
-        operands = operation.operands_at(index, values.shape)
-        is_nan = bool(np.isnan(values[index]))
-        has_zero = any(np.ndim(operand) == 0 and operand == 0 for operand in operands)
-        # A log-probability too low for its dtype is a dead class like any other.
-        is_mask_maker = operation.site.function in _MASK_MAKERS
-        if parent and parent.is_nan == is_nan:
-            kind = Kind.CARRIED
-        elif "empty" in operation.primitive:
-            kind = Kind.UNINITIALISED
-        elif is_nan:
-            kind = Kind.INVALID
-        elif (has_zero and operation.elementwise) or operation.primitive in _POLES_AWAY_FROM_ZERO:
-            kind = Kind.EXACT if operation.site.function and not operation.backward else Kind.POLE
-        elif operation.is_whole_call or (is_mask_maker and not operation.backward):
-            kind = Kind.EXACT
-        else:
-            kind = Kind.OVERFLOW
-        return Cause(
-            kind,
-            is_nan,
-            operation.name,
-            operation.site,
-            self._time,
-            f"{operation.primitive}({', '.join(map(show, operands))}) = {values[index]!s}",
-            index=index,
-            backward=operation.backward,
-            has_zero_operand=has_zero,
-            parent=parent,
-        )
 
 
 def _paint(tainted: Tainted, flags: Flags, label: int | None) -> None:

@@ -5,17 +5,17 @@ from dataclasses import dataclass, field
 from typing import Any, Literal
 
 from .advice import advise
-from .causes import Cause, Kind
+from .causes import Cause, Clue, Kind
 from .sites import Site
 
-Phase = Literal["input", "forward", "backward"]
+Phase = Literal["input", "forward", "backward", "update"]
 
 _LISTED_PARAMETERS = 8
+_LISTED_OVERFLOWS = 3
 _WHAT_HAPPENED = {
     Kind.INPUT: "was given a value that is not finite",
     Kind.WRITTEN: "wrote a NaN constant",
     Kind.UNINITIALISED: "left memory uninitialised",
-    Kind.OVERFLOW: "overflowed",
     Kind.POLE: "is infinite at this point",
     Kind.INVALID: "made a NaN",
     Kind.CARRIED: "passed an infinite constant on to a gradient",
@@ -29,13 +29,16 @@ class Explanation:
     Attributes
     ----------
     ok : bool
-        Whether no fault reached the result or a gradient. If so, the next four are None.
-    phase : {"input", "forward", "backward"} or None
+        Whether no fault reached the result, a gradient or the state that the function updates.
+        If so, the next four are None.
+    phase : {"input", "forward", "backward", "update"} or None
         "input" if the bad value was there before the function ran, "forward" if it was made on
-        the way to the result, and "backward" if it spoils gradients only.
+        the way to the result, "backward" if it was made in a gradient or spoils only those, and
+        "update" if it spoils only the new state, as when an optimizer makes it.
     op : str or None
         The operation at fault, such as ``"log"`` or ``"nanproof.xlogx"``. For a backward fault
-        it is the forward operation, and for an input the first operation to use it.
+        it is the forward operation, and for an input the first operation to use it. This and the
+        next two are None if the line cannot be named.
     filename : str or None
         The file of the user's own line that asked for that operation.
     lineno : int or None
@@ -59,64 +62,147 @@ class Explanation:
         printer.text(self._text)
 
 
+Spoiled = list[tuple[str, list[Cause]]]  # named arrays, each with the causes that it holds
+
+
 @dataclass
 class Findings:
-    """The causes of the non-finite entries at the end of a run."""
+    """The causes of the non-finite entries at the end of a traced run."""
 
     result: list[Cause]
-    gradients: list[tuple[str, list[Cause]]]
-    notes: list[str]
+    gradients: Spoiled = field(default_factory=list)
+    updates: Spoiled = field(default_factory=list)
+    overflows: list[Cause] = field(default_factory=list)  # whether or not they arrived
+    notes: list[str] = field(default_factory=list)
+
+
+@dataclass(frozen=True)
+class Sighting:
+    """A NaN that only an untraced run gave."""
+
+    phase: Phase
+    detail: str
+    parameters: tuple[str, ...] = ()
 
 
 def conclude(findings: Findings, target: str = "the result") -> Explanation:
     """Choose the fault to blame, and write it up."""
-    spoiled = tuple(name for name, causes in findings.gradients if causes)
     in_result = [cause for cause in findings.result if cause.culprit]
     # Unlike a result, a gradient has no use for a deliberate infinity.
-    faults = in_result or [cause for _, causes in findings.gradients for cause in causes]
+    in_gradients = [cause for _, causes in findings.gradients for cause in causes]
+    in_updates = [cause for _, causes in findings.updates for cause in causes if cause.culprit]
+    faults = in_result or in_gradients or in_updates
     if not faults:
         return Explanation(ok=True, _text="\n".join(_all_clear(findings, target)))
 
     fault = min(faults, key=Cause.urgency)
-    chain, culprit = fault.chain, fault.culprit or fault
-    phase: Phase = "backward" if fault.backward or not in_result else "forward"
-    if culprit.kind is Kind.INPUT:
-        phase = "input"
-    target = target if in_result else "a gradient"
+    culprit = fault.culprit or fault
+    phase: Phase = "forward" if in_result else "backward" if in_gradients else "update"
+    target = {"forward": target, "backward": "a gradient", "update": "the updated state"}[phase]
+    if culprit.kind is Kind.INPUT or fault.passed_backward:
+        phase = "input" if culprit.kind is Kind.INPUT else "backward"
+    parameters = tuple(name for name, causes in findings.gradients if causes)
+    damage = _listed(
+        f"Gradients affected ({len(parameters)} of {len(findings.gradients)})", parameters
+    )
+    updated = {name: None for name, causes in findings.updates if any(c.culprit for c in causes)}
+    damage += _listed("Updated state affected", tuple(updated))
+    if culprit.kind is Kind.UNSEEN:
+        lines = [
+            f"NaN in {target} ({phase}), but explain cannot name the line.",
+            f"No traced operation made it: {culprit.detail}",
+        ]
+        text = "\n".join(lines + damage + findings.notes)
+        return Explanation(ok=False, phase=phase, parameters=parameters, _text=text)
+
     lines = [_headline(fault, culprit, phase, target), *_place(culprit.site), "", "Chain:"]
-    lines += [f"  {number}. {_link(cause)}" for number, cause in enumerate(chain, 1)]
-    if spoiled:
-        names = ", ".join(spoiled[:_LISTED_PARAMETERS])
-        more = len(spoiled) - _LISTED_PARAMETERS
-        lines.append(
-            f"Gradients affected ({len(spoiled)} of {len(findings.gradients)}): {names}"
-            + (f" and {more} more" if more > 0 else "")
-        )
+    lines += [f"  {number}. {_link(cause)}" for number, cause in enumerate(fault.chain, 1)]
+    lines += _zero(culprit) + damage
     others = {_short(c.culprit.site) for c in faults if c.culprit} - {_short(culprit.site)}
     if others:
         lines.append(f"Other faults that reach {target}: {', '.join(sorted(others))}")
-    if any(cause.is_guess for cause in chain):
+    if any(cause.is_guess for cause in fault.chain):
         lines.append("The value left the traced arrays, so this is only its likeliest origin.")
-    lines += [f"Fix: {cure}" for cure in advise(chain, culprit, phase)]
+    if phase == "input":
+        lines.append("Mend it at its source; nf.check_finite lists every bad array.")
+    lines += [f"Fix: {c.value}" for c in advise(fault, spoils_gradient_only=phase == "backward")]
+    blamed = {link.site for cause in faults for link in cause.chain}
+    lines += _overflows([cause for cause in findings.overflows if cause.site not in blamed])
     return Explanation(
         ok=False,
         phase=phase,
         op=_name(culprit),
         filename=culprit.site.filename,
         lineno=culprit.site.lineno,
-        parameters=spoiled,
+        parameters=parameters,
         _text="\n".join(lines + findings.notes),
+    )
+
+
+def conclude_unlocated(sighting: Sighting) -> Explanation:
+    """Write up a fault that tracing makes vanish."""
+    lines = [
+        f"The untraced call fails ({sighting.phase}), but explain cannot name the line:",
+        f"  {sighting.detail}",
+        "The traced run has no fault. Tracing switches off compilers and fused kernels, and "
+        "switches gradients on; the function may also differ from one call to the next.",
+    ]
+    return Explanation(
+        ok=False, phase=sighting.phase, parameters=sighting.parameters, _text="\n".join(lines)
     )
 
 
 def _all_clear(findings: Findings, target: str) -> list[str]:
     count = len(findings.gradients)
-    gradients = f" or a gradient ({count} checked)" if count else ""
-    lines = [f"No fault reached {target}{gradients}."]
+    reached = target + (f" or a gradient ({count} checked)" if count else "")
+    if findings.overflows:
+        lines = [f"No NaN reached {reached}.", *_overflows(findings.overflows)]
+    else:
+        lines = [f"No fault reached {reached}."]
     origins = dict.fromkeys(_link(cause.chain[0]) for cause in findings.result)
     if origins:
         lines += ["The result holds deliberate infinities:", *(f"  {line}" for line in origins)]
     return lines + findings.notes
+
+
+def _overflows(causes: list[Cause]) -> list[str]:
+    lines = []
+    for cause in causes[:_LISTED_OVERFLOWS]:
+        lines += [
+            f"Warning: {_name(cause)} {_overflowed(cause)}.",
+            *_place(cause.site),
+            f"{cause.detail} ended finite, so a value may be wrong.",
+            *(f"Fix: {cure.value}" for cure in advise(cause)),
+        ]
+    return lines
+
+
+def _overflowed(cause: Cause) -> str:
+    limit = f" {cause.dtype}, whose largest value is {cause.largest:.5g}" if cause.dtype else ""
+    return f"overflowed{limit}"
+
+
+def _zero(culprit: Cause) -> list[str]:
+    """Say where the value came from at which the operation is singular."""
+    context = culprit.context
+    is_at_point = culprit.kind is Kind.POLE or (
+        culprit.is_nan and Clue.ZERO_OPERAND in culprit.clues
+    )
+    if context is None or not is_at_point or culprit.parent:
+        return []
+    if rounding := context.rounding:
+        return [
+            "Its operand got there by rounding:",
+            f"  {_short(rounding.site)}, {rounding.name}: {rounding.detail}",
+        ]
+    is_true_zero = context.is_truly_singular and not context.step.is_a("log1p|atanh")
+    return ["Its operand is a true 0, not a small number that was rounded."] if is_true_zero else []
+
+
+def _listed(title: str, names: tuple[str, ...]) -> list[str]:
+    more = len(names) - _LISTED_PARAMETERS
+    listed = ", ".join(names[:_LISTED_PARAMETERS]) + (f" and {more} more" if more > 0 else "")
+    return [f"{title}: {listed}"] if names else []
 
 
 def _name(cause: Cause) -> str:
@@ -126,6 +212,8 @@ def _name(cause: Cause) -> str:
 def _headline(fault: Cause, culprit: Cause, phase: Phase, target: str) -> str:
     subject = _name(culprit)
     happened = _WHAT_HAPPENED.get(culprit.kind, "is infinite")
+    if culprit.kind is Kind.OVERFLOW:
+        happened = _overflowed(culprit)
     if culprit.backward or (phase == "backward" and culprit.kind is Kind.POLE):
         subject = f"the derivative of {subject}"
     elif culprit.site.function is not None and culprit.is_nan and phase == "forward":

@@ -6,7 +6,7 @@ writes need no rules of their own. A label means something only where its entry 
 
 import weakref
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 from numpy.lib.array_utils import byte_bounds
@@ -17,6 +17,8 @@ from .arrays import framework_of
 
 Labels = NDArray[np.int32]  # shaped like the array, or 0-d where one label serves every entry
 UNTRACKED = 0
+# +inf is a fault in data and state, but not in a constant. A NaN in state is not missing data.
+Role = Literal["data", "state", "constant"]
 
 
 @dataclass(frozen=True)
@@ -25,7 +27,7 @@ class Named:
 
     name: str
     array: Any
-    is_data: bool  # an argument or a weight, not a constant: +inf in it is a fault
+    role: Role
 
 
 def storage_of(x: Any) -> Any:
@@ -59,8 +61,8 @@ class Shadow:
         self._labels: dict[int, tuple[object, Labels]] = {}
         self._names: dict[int, list[Named]] = {}
 
-    def name(self, x: Any, name: str, *, is_data: bool) -> None:
-        self._names.setdefault(id(storage_of(x)), []).append(Named(name, x, is_data))
+    def name(self, x: Any, name: str, role: Role) -> None:
+        self._names.setdefault(id(storage_of(x)), []).append(Named(name, x, role))
 
     def named(self, x: Any) -> Named | None:
         """Return the input that `x` is, or is a view of."""
@@ -94,6 +96,12 @@ class Shadow:
                 labels = buffer
         table = self._labels
         table[key] = weakref.ref(storage, lambda _: table.pop(key, None)), labels
+
+    def copy(self, x: NDArray[Any]) -> NDArray[Any]:
+        """Return a copy of a NumPy array that bears its labels."""
+        copied = np.array(x)
+        self.write(copied, self.read(x))
+        return copied
 
     def clear(self) -> None:
         self._labels.clear()

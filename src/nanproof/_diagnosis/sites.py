@@ -43,6 +43,10 @@ class Site:
     function: str | None = None  # the nanproof function that the line called
     inside: Frame | None = None  # the innermost line of another library that the line called
     layer: str | None = None  # the path of the innermost torch module
+    is_patchable: bool = False  # whether a torch module that the user did not write asked for it
+
+
+NOWHERE = Site("<unknown>", 0)
 
 
 def operation_name(name: str) -> str:

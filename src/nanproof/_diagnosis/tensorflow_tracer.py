@@ -1,22 +1,24 @@
 """Trace TensorFlow with a callback that it makes after every eager operation."""
 
 import functools
-import gc
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 from typing import Any
 
 import tensorflow as tf
 from numpy.typing import NDArray
 from tensorflow.python.eager import backprop, context, execute, imperative_grad, record
 from tensorflow.python.framework import op_callbacks, op_def_registry
-from tensorflow.python.ops.resource_variable_ops import BaseResourceVariable
 
 from .arrays import framework_of, is_inexact, unwrap
+from .call import Call, Outcome
 from .operations import Operation
 from .provenance import Provenance
-from .sites import Site, describe, find_site, operation_name, stack
-from .tracer import Call, Gradients, NeedsPlainArguments, Tracer
+from .sites import NOWHERE, Site, describe, find_site, operation_name, stack
+from .tensorflow_state import Variables
+from .tracer import NeedsPlainArguments, Tracer
+from .trees import Pairs
 
 _ELEMENTWISE = frozenset(
     """Abs Acos Acosh Add AddN AddV2 Asin Asinh Atan2 Atanh Cast Cos Cosh Digamma Div Erfinv Exp
@@ -29,15 +31,6 @@ _GRADIENT_RULE = backprop._gradient_function.__code__
 _BACKWARD_PASS = imperative_grad.imperative_grad.__code__
 
 
-def _live_variables() -> list[Any]:
-    """Return every variable. The callback comes too late to save one that is being assigned."""
-    classes = [BaseResourceVariable]
-    for cls in classes:
-        classes += cls.__subclasses__()
-    found = (x for x in gc.get_referrers(*classes) if type(x) in classes)
-    return [x for x in found if isinstance(vars(x).get("_handle"), tf.__internal__.EagerTensor)]
-
-
 def _replay(
     op_type: str, inputs: list[Any], attrs: Any, count: int, probes: dict[int, NDArray[Any]]
 ) -> Any:
@@ -48,6 +41,11 @@ def _replay(
     return execute.quick_execute(op_type, count, inputs, attrs, context.context())
 
 
+def _float_tensors(call: Call) -> Pairs:
+    found = [(name, unwrap(leaf)) for name, leaf in call.leaves()]
+    return [(name, x) for name, x in found if framework_of(x) == "tensorflow" and is_inexact(x)]
+
+
 class TensorFlowTracer(Tracer):
     def __init__(self, provenance: Provenance, differentiate_arguments: bool) -> None:
         super().__init__(provenance, differentiate_arguments)
@@ -56,29 +54,14 @@ class TensorFlowTracer(Tracer):
         self.is_busy = False
         # A gradient rule gets the very tuple of attributes that its operation had.
         self.origins: dict[int, tuple[Any, str, Site]] = {}
-        self.variables: dict[int, Any] = {}  # all by the id of the handle
-        self.saved: dict[int, tuple[Any, Any]] = {}  # the handle, and its first value
-        self.contents: dict[int, Any] = {}  # the tensor last assigned, which bears the labels
-        self.changed: set[int] = set()
+        self.variables = Variables()
+        # By the id of the handle: the value after the last write, which bears the labels.
+        self.contents: dict[int, Any] = {}
 
     def prepare(self, call: Call) -> Call:
-        if not tf.executing_eagerly():
-            return call
-        self.arguments = [
-            (name, x)
-            for name, leaf in call.leaves()
-            if framework_of(x := unwrap(leaf)) == "tensorflow" and is_inexact(x)
-        ]
-        with record.stop_recording():
-            for variable in _live_variables():
-                self.variables[id(variable.handle)] = variable
-                try:  # This shares the buffer, which TensorFlow copies only if it is written.
-                    value = tf.raw_ops.ReadVariableOp(
-                        resource=variable.handle, dtype=variable.dtype
-                    )
-                except tf.errors.OpError:  # not initialised
-                    continue
-                self.saved[id(variable.handle)] = variable.handle, value
+        if tf.executing_eagerly():
+            self.arguments = _float_tensors(call)
+            self.variables.save()
         return call
 
     @contextmanager
@@ -105,7 +88,7 @@ class TensorFlowTracer(Tracer):
         graph: Any = None,
     ) -> Any:
         if graph is None and not self.is_busy:
-            self.is_busy = True
+            self.is_busy = self.may_differ_untraced = True
             try:
                 with record.stop_recording():
                     name = op_type.decode() if isinstance(op_type, bytes) else op_type
@@ -118,11 +101,12 @@ class TensorFlowTracer(Tracer):
         primitive = operation_name(op_type)
         name, site, backward = self._origin(primitive, attrs)
         handles = [id(x) for x in inputs if getattr(x, "dtype", None) == tf.resource]
-        if op_type not in _READS:
-            self.changed.update(handles)
         operation = Operation(name, primitive, site, inputs, outputs, backward)
+        if handles and op_type in _READS:
+            self._read_variable(op_type, handles[0], operation)
+            return
         if handles:
-            self._access_variable(op_type, handles[0], operation)
+            self._write_variables(op_type, handles, operation)
             return
         operation.elementwise = op_type in _ELEMENTWISE
         definition = op_def_registry.get(op_type)
@@ -130,24 +114,43 @@ class TensorFlowTracer(Tracer):
             operation.replay = functools.partial(_replay, op_type, inputs, attrs, len(outputs))
         self.provenance.record(operation)
 
-    def _access_variable(self, op_type: str, handle: int, operation: Operation) -> None:
-        if op_type not in _READS:
-            if op_type == "AssignVariableOp":  # a new variable goes back to its initial value
-                self.saved.setdefault(handle, (operation.operands[0], operation.operands[1]))
-            if written := [x for x in operation.operands if is_inexact(x)]:
-                self.contents[handle] = written[-1]
+    def _read_variable(self, op_type: str, handle: int, operation: Operation) -> None:
+        if op_type == "ReadVariableOp" and handle not in self.contents:
+            # No use of it yet, so no operation to report.
+            self.provenance.name_inputs([(self._name(handle), operation.results[0])], role="state")
+        else:
+            self.provenance.record(replace(operation, operands=self._held([handle])))
+
+    def _write_variables(self, op_type: str, handles: list[int], operation: Operation) -> None:
+        self.variables.changed.update(handles)
+        given = [x for x in operation.operands if is_inexact(x)]
+        if op_type == "AssignVariableOp":
+            if handles[0] not in self.variables.saved:  # a new one goes back to its initial value
+                self.variables.saved[handles[0]] = operation.operands[0], operation.operands[1]
+                self.variables.changed.discard(handles[0])
+            self.contents[handles[0]] = operation.operands[1]
             return
-        variable = self.variables.get(handle)
-        if handle in self.contents:
-            operation.operands = [self.contents[handle]]
-        elif variable is not None and is_inexact(variable):
-            name = self._name(variable)
-            if op_type == "ReadVariableOp":  # no use of it yet, so no operation to report
-                self.provenance.name_inputs([(name, operation.results[0])], are_data=True)
-                return
-            operation.operands = [self.saved[handle][1]]
-            self.provenance.name_inputs([(name, operation.operands[0])], are_data=True)
+        values = {key: self.variables.value(key) for key in handles if key in self.variables.saved}
+        operation.operands = [*self._held(handles), *given]
+        operation.results = [*operation.results, *values.values()]
+        operation.elementwise = op_type in ("AssignAddVariableOp", "AssignSubVariableOp")
+        if op_type.endswith("Call"):  # a concrete function, which may only have read them
+            values = {
+                key: new for key, new in values.items() if not self.variables.is_as_saved(key, new)
+            }
         self.provenance.record(operation)
+        self.contents |= values
+
+    def _held(self, handles: list[int]) -> list[Any]:
+        """Return the values that the variables had before this operation."""
+        held = []
+        for key in handles:
+            if key in self.contents:
+                held.append(self.contents[key])
+            elif key in self.variables.saved:
+                held.append(self.variables.saved[key][1])
+                self.provenance.name_inputs([(self._name(key), held[-1])], role="state")
+        return held
 
     def _origin(self, primitive: str, attrs: Any) -> tuple[str, Site, bool]:
         """Return the forward operation's name and site, and whether this is its backward."""
@@ -163,44 +166,68 @@ class TensorFlowTracer(Tracer):
         self.origins[id(attrs)] = attrs, primitive, site
         return primitive, site, backward
 
-    def gradients(self, call: Call, result: Any) -> Gradients:
+    def gradients(self, call: Call, loss: Any) -> Pairs:
         if not (self.arguments or self.tape.watched_variables()) and self.differentiate_arguments:
-            result = self._run_on_tensors(call, result)
-        sources = {id(x): (name, x) for name, x in self.arguments}
-        for x in self.tape.watched_variables():
-            if is_inexact(x):
-                sources.setdefault(id(x), (self._name(x), x))
+            loss = self._run_on_tensors(call, loss)
+        return self._differentiate(self.tape, loss, self.arguments)
+
+    def _differentiate(self, tape: Any, loss: Any, arguments: Pairs) -> Pairs:
+        sources = {id(x): (name, x) for name, x in arguments}
+        for x in filter(is_inexact, tape.watched_variables()):
+            sources.setdefault(id(x), (self._name_variable(x), x))
         if not sources:
             return []
         names, inputs = zip(*sources.values(), strict=True)
-        found = self.tape.gradient(result, list(inputs))
+        found = tape.gradient(loss, list(inputs))
         return [(name, g) for name, g in zip(names, found, strict=True) if g is not None]
 
-    def own_gradients(self) -> Gradients:
-        # A tape stores none, but the updates that were made of them are at hand.
+    def own_gradients(self) -> Pairs:
+        # A tape stores none, but a weight that one of them spoiled is at hand.
         return [
-            (self._name(variable), update)
-            for handle, update in self.contents.items()
-            if (variable := self.variables.get(handle)) is not None and variable.trainable
+            (self._name(key), value)
+            for key, value in self.contents.items()
+            if getattr(self.variables.live.get(key), "trainable", False)
+            and any(cause.passed_backward for cause in self.provenance.causes_in(value, NOWHERE))
         ]
 
-    def _name(self, variable: Any) -> str:
+    def updates(self) -> Pairs:
+        changed = self.variables.changed
+        return [(self._name(key), value) for key, value in self.contents.items() if key in changed]
+
+    def run_untraced(self, call: Call, *, differentiate_arguments: bool) -> Outcome:
+        try:
+            return self._run_on_a_tape(call) if differentiate_arguments else call.run()
+        finally:
+            self.contents = self.variables.find_changes()
+
+    def _run_on_a_tape(self, call: Call) -> Outcome:
+        tensors = {name: x for name, x in self.arguments if isinstance(x, tf.Tensor)}
+        with tf.GradientTape() as tape:
+            tape.watch([x for _, x in self.arguments])
+            outcome = call.map(tensors.get).run()
+        if framework_of(outcome.loss) == "tensorflow":
+            outcome.gradients = self._differentiate(tape, outcome.loss, self.arguments)
+        return outcome
+
+    def _name(self, key: int) -> str:
+        variable = self.variables.live.get(key)
+        return "a new variable" if variable is None else self._name_variable(variable)
+
+    def _name_variable(self, variable: Any) -> str:
         return self.name_of(variable, variable.name.removesuffix(":0"))
 
-    def _run_on_tensors(self, call: Call, result: Any) -> Any:
+    def _run_on_tensors(self, call: Call, loss: Any) -> Any:
         """Run again, since the result shows that NumPy arrays or numbers stood for tensors."""
         tensors = {name: tf.convert_to_tensor(x) for name, x in call.float_arguments()}
         self.arguments = list(tensors.items())
         self.tape.watch(list(tensors.values()))
         try:
-            return call.map(tensors.get)() if tensors else result
+            return call.map(tensors.get).run().loss if tensors else loss
         except Exception as error:
             raise NeedsPlainArguments(error) from error
 
     def restore(self) -> None:
-        for key in self.changed & self.saved.keys():
-            handle, value = self.saved[key]
-            tf.raw_ops.AssignVariableOp(resource=handle, value=value)
+        self.variables.restore()
 
 
 TRACER = TensorFlowTracer

@@ -1,10 +1,45 @@
-"""Undo what a function does to the tensors and generators of torch."""
+"""Undo what a function does to torch's tensors, generators, optimizers and schedulers."""
 
+import gc
 import weakref
+from collections.abc import Iterator
 from typing import Any
 
 import torch
 from torch.nn.parameter import is_lazy
+from torch.optim import Optimizer
+
+from .arrays import gained_faults, is_inexact
+
+
+def is_plain(x: Any) -> bool:
+    """Tell whether `x` is a tensor with ordinary memory."""
+    return (
+        isinstance(x, torch.Tensor)
+        and x.layout == torch.strided
+        and not (x.is_nested or x.is_meta or x._is_zerotensor())
+        and type(x).__torch_dispatch__ is torch.Tensor.__torch_dispatch__
+    )
+
+
+def state_of(optimizer: Any) -> Iterator[tuple[Any, str, Any]]:
+    """Yield each tensor of an optimizer's state, after its parameter and its key."""
+    for weight, state in optimizer.state.items():
+        if isinstance(weight, torch.Tensor) and isinstance(state, dict):
+            yield from ((weight, key, x) for key, x in state.items() if is_plain(x))
+
+
+def _weights_of(optimizer: Any) -> list[Any]:
+    return [x for group in optimizer.param_groups for x in group["params"]]
+
+
+def _live_trainers() -> list[Any]:
+    """Return every optimizer, scheduler and loss scaler. No mode sees their Python state change."""
+    classes = [Optimizer, torch.optim.lr_scheduler.LRScheduler, torch.amp.GradScaler]
+    for cls in classes:
+        classes += cls.__subclasses__()
+    wanted = set(classes)
+    return [x for x in gc.get_objects() if type(x) in wanted]
 
 
 class Journal:
@@ -16,7 +51,11 @@ class Journal:
         self._attributes: dict[tuple[int, str], tuple[Any, Any]] = {}
         self._generators: dict[int, tuple[Any, Any]] = {}
         self._tables: dict[int, tuple[Any, Any]] = {}
+        self._written: dict[tuple[Any, ...], Any] = {}  # by the part of a storage that each covers
+        self._optimizers: list[Any] = []
+        self.stepped: dict[int, Any] = {}
         self.leaves: dict[int, Any] = {}
+        self.first_node: int = torch._C._autograd._get_sequence_nr()
         self.will_draw(torch.default_generator)
         if torch.cuda.is_initialized():
             for generator in torch.cuda.default_generators:
@@ -28,7 +67,12 @@ class Journal:
 
     def will_write(self, tensor: Any) -> None:
         storage = tensor.untyped_storage()
-        if id(storage) not in self._fresh and id(storage) not in self._storages:
+        if id(storage) not in self._fresh:
+            self._written.setdefault((id(storage), tensor.storage_offset(), tensor.shape), tensor)
+            self._save(storage)
+
+    def _save(self, storage: Any) -> None:
+        if id(storage) not in self._storages:
             self._storages[id(storage)] = storage, storage.clone()
 
     def will_set(self, tensor: Any, attribute: str) -> None:
@@ -42,8 +86,58 @@ class Journal:
         for module in model.modules():  # for `self.buffer = ...`, which writes to no tensor
             self._will_rebind(module._buffers, module._parameters)
 
-    def will_step(self, optimizer: Any, *_: Any) -> None:
-        self._will_rebind(optimizer.state, *optimizer.state.values())
+    def will_train(self, in_reach: list[Any]) -> None:
+        """Remember learning rates, and what schedulers and loss scalers have counted."""
+        # A scheduler of the user's own is known by the optimizer that it holds.
+        owners = [
+            x
+            for x in in_reach
+            if any(isinstance(part, Optimizer) for part in getattr(x, "__dict__", {}).values())
+        ]
+        for x in [*_live_trainers(), *owners]:
+            self._will_rebind(vars(x), *vars(x).get("param_groups", ()))
+            if isinstance(x, Optimizer) and "param_groups" in vars(x):
+                self._optimizers.append(x)
+            elif isinstance(x, torch.amp.GradScaler):
+                self._will_rebind(vars(x).get("_per_optimizer_states"))
+
+    def will_step(self, optimizer: Any) -> None:
+        self.stepped[id(optimizer)] = optimizer
+        self._will_rebind(*optimizer.param_groups, optimizer.state, *optimizer.state.values())
+
+    def will_run_unwatched(self, in_reach: list[Any], *, is_training: bool) -> None:
+        """Remember what another run may change though the first did not.
+
+        A step that accumulates gradients updates the weights only now and then.
+        """
+        tensors = [x for x in in_reach if is_plain(x) and not is_lazy(x) and not x.requires_grad]
+        if is_training:
+            for optimizer in self._optimizers:
+                if any(id(x) in self.leaves for x in _weights_of(optimizer)):
+                    self.will_step(optimizer)
+                    tensors += [x for *_, x in state_of(optimizer)]
+            tensors += [x for leaf in self.leaves.values() for x in (leaf, leaf.grad)]
+        for x in filter(is_plain, tensors):
+            self._save(x.untyped_storage())
+
+    def updated(self) -> list[Any]:
+        """Return the parameters that were changed, and the other tensors that were spoiled."""
+        weights = {id(x.untyped_storage()): x for x in self.leaves.values() if is_plain(x)}
+        found = [x for optimizer in self.stepped.values() for x in _weights_of(optimizer)]
+        found += [x for (_, name), (x, _) in self._attributes.items() if name == "data"]
+        known = set(map(id, found))
+        for (key, *_), x in self._written.items():
+            if key in weights:
+                found += [] if id(weights[key]) in known else [weights[key]]
+            elif is_inexact(x) and gained_faults(self._first_value(key, x), x):
+                found.append(x)
+        return found
+
+    def _first_value(self, key: int, x: Any) -> Any:
+        storage, saved = self._storages[key]
+        if storage is not x.untyped_storage() or storage.nbytes() != saved.nbytes():
+            return torch.zeros_like(x)
+        return x.new_empty(0).set_(saved, x.storage_offset(), x.shape, x.stride())
 
     def _will_rebind(self, *tables: Any) -> None:
         for table in tables:
@@ -63,7 +157,8 @@ class Journal:
         for (_, attribute), (tensor, value) in sorted(self._attributes.items(), key=lambda p: p[0]):
             setattr(tensor, attribute, value)
         for table, entries in self._tables.values():
-            table.clear()
-            table.update(entries)
+            if table.keys() != entries.keys() or any(table[k] is not x for k, x in entries.items()):
+                table.clear()
+                table.update(entries)
         for generator, state in self._generators.values():
             generator.set_state(state)

@@ -1,0 +1,164 @@
+"""Recognise the textbook formulas that nanproof has a function for."""
+
+from .cures import Cure
+from .steps import Step
+
+SOFTMAXES = "softmax|log_softmax|cross_entropy"
+
+
+def scales_logits(step: Step) -> bool:
+    """Tell whether `step` applies a temperature."""
+    if not (step.is_a("div|mul") and len(step.inputs) == 2 and step.after(f"where? {SOFTMAXES}")):
+        return False
+    x, y = step.inputs
+    return (y.is_per_row or (x.is_per_row and step.is_a("mul"))) and not x.is_related_to(y)
+
+
+def is_kl_estimate(exp: Step) -> bool:
+    """Tell whether `exp` is followed by the subtraction of 1 and of its own operand."""
+    return any(
+        first.inputs[0] is exp
+        and second.inputs[0] is first
+        and (first.takes(1) or second.takes(1))
+        and exp.inputs[0] in (first.inputs[-1], second.inputs[-1])
+        for first in exp.after("sub")
+        for second in first.after("sub")
+    )
+
+
+def for_exp(exp: Step) -> Cure | None:
+    """Return the cure for an exponential that left the range, by what is done with it."""
+    for weights in exp.after("where?"):
+        for quotient in weights.after("sum div"):
+            if quotient.inputs[0] in weights.after("pick?"):
+                return Cure.LOG_SOFTMAX if quotient.after("pick? log") else Cure.SOFTMAX
+    if exp.after("sum log"):
+        return Cure.LOGSUMEXP
+    if exp.after("cumsum log"):
+        return Cure.LOGCUMSUMEXP
+    if exp.after("log1p"):
+        return Cure.SOFTPLUS
+    if any(s.inputs[0] is exp and s.takes(1) and s.after("log") for s in exp.after("sub")):
+        return Cure.INVERSE_SOFTPLUS
+    for total in exp.after("add"):
+        if total.after("log") and len(total.before("exp")) == 2:
+            return Cure.LOGADDEXP
+        if total.takes(1) and total.after("log"):
+            return Cure.SOFTPLUS
+        if total.takes(1) and _divides_a_factor(total):
+            return Cure.SIGMOID
+    return None
+
+
+def _divides_a_factor(total: Step) -> bool:
+    numerators = [step.inputs[0] for step in total.after("div") if step.inputs[-1] is total]
+    # Not (exp(x) - 1) / (exp(x) + 1), which is a tanh.
+    is_factor = any(not x.made_as("add|sub exp") for x in numerators)
+    return is_factor or bool(total.after("reciprocal"))
+
+
+def for_rounded_probability(log: Step, origin: Step) -> Cure | None:
+    """Return the cure for the logarithm of what `origin` rounded to 0, or to 1."""
+    if log.is_a("log1p"):
+        direct, complemented = [], [neg.inputs[0] for neg in log.before("neg")]
+    else:
+        direct = [step.inputs[0] for step in log.before("pick?")]
+        complemented = [s.inputs[-1] for s in log.before("sub") if s.inputs[0].constant == 1]
+    if origin.is_a("sigmoid") and origin in direct + complemented:
+        return Cure.LOG_SIGMOID
+    if origin.is_a("exp") and origin in complemented:
+        return Cure.LOG1MEXP
+    if origin.is_a("tanh") and any(step in complemented for step in origin.after("square")):
+        return Cure.LOG_COSH
+    if origin.is_a("softmax|softplus") and origin in direct:
+        return Cure.LOG_SOFTMAX if origin.is_a("softmax") else Cure.LOG_SOFTPLUS
+    if origin.is_a("exp") and any(origin in step.inputs for step in direct):
+        return for_exp(origin)
+    return None
+
+
+def for_length(total: Step, *, is_in_range: bool) -> Cure | None:
+    """Return the cure for a norm, a deviation or a total of squares."""
+    for quotient in total.after("eps? sqrt|rsqrt? eps? mul? eps? reciprocal? div|mul"):
+        if cure := for_quotient(quotient):
+            return cure
+    if not is_in_range:
+        return None
+    is_root = bool(total.after("sqrt"))
+    if total.is_a("norm") or (is_root and total.made_as("sum square")):
+        return Cure.NORM
+    is_variance = total.is_a("var") or any(map(_is_centred, _squared(total, "mean")))
+    return Cure.STD if total.is_a("std") or (is_root and is_variance) else None
+
+
+def for_quotient(step: Step) -> Cure | None:
+    """Return the cure for an array that is divided by its own size."""
+    if step.is_a("rsqrt|reciprocal"):
+        return next(filter(None, map(for_quotient, step.after("mul"))), None)
+    if len(step.inputs) != 2:
+        return None
+    if step.is_a("div"):
+        return _for_scaled(step.inputs[0], step.inputs[1])
+    for x, inverse in (step.inputs, step.inputs[::-1]) if step.is_a("mul") else ():
+        if inverse.is_a("rsqrt|reciprocal"):
+            size = Step("sqrt", inverse.inputs) if inverse.is_a("rsqrt") else inverse.inputs[0]
+            return _for_scaled(x, size)
+    return None
+
+
+def _for_scaled(x: Step, size: Step) -> Cure | None:
+    of_means = _squared(size, "sqrt eps? mean")
+    spreads = size.made_as("eps? std") + size.made_as("eps? sqrt eps? var")
+    deviations = [y for y in _squared(size, "eps? sqrt eps? mean") if _is_centred(y)]
+    if _is_centred(x) and any(y.inputs[0] in (x, x.inputs[0]) for y in spreads + deviations):
+        return Cure.STANDARDIZE
+    if x in of_means:
+        return Cure.RMS_NORMALIZE
+    if x in _measured(size):
+        return Cure.NORMALIZE
+    vectors = {v for both in size.made_as("eps? mul") for f in both.inputs for v in _measured(f)}
+    products = x.made_as("sum mul") + x.made_as("matmul")
+    return Cure.COSINE if any(set(p.inputs) == vectors for p in products) else None
+
+
+def _squared(step: Step, path: str) -> list[Step]:
+    return [square.inputs[0] for square in step.made_as(f"{path} square")]
+
+
+def _measured(length: Step) -> list[Step]:
+    """Return the vector whose Euclidean length this is, if it is one."""
+    norms = [norm.inputs[0] for norm in length.made_as("eps? norm")]
+    return norms + _squared(length, "eps? sqrt eps? sum")
+
+
+def _is_centred(x: Step) -> bool:
+    return x.is_a("sub") and any(x.inputs[0] in mean.inputs for mean in x.before("mean"))
+
+
+def is_masked_mean(quotient: Step) -> bool:
+    """Tell whether `quotient` is ``sum(x * mask) / sum(mask)``."""
+    total, count = quotient.inputs[0], quotient.inputs[-1]
+    masks = [step.inputs[0] for step in count.made_as("sum")]
+    return any(mask in product.inputs for product in total.made_as("sum mul") for mask in masks)
+
+
+def may_have_a_limit(quotient: Step) -> bool:
+    """Tell whether a factor may vanish with the divisor, as in sin(x) / x, which tends to 1."""
+    divisor = quotient.inputs[-1 if quotient.is_a("div") else 0]
+    if quotient.is_a("div") and quotient.inputs[0].is_related_to(divisor):
+        return True
+    products = quotient.after("mul? mul")
+    factors = {factor for product in products for factor in product.inputs} - {quotient, *products}
+    # The inverse of a square, times a size, is how classes or cells are weighted.
+    return not divisor.is_a("square") and any(f.is_related_to(divisor) for f in factors)
+
+
+def for_weighted_logs(product: Step) -> Cure | None:
+    """Return the cure for a sum of log-probabilities, each times a probability."""
+    if len(product.inputs) != 2 or not product.after("neg? sum"):
+        return None
+    for logs, weights in (product.inputs, product.inputs[::-1]):
+        if logs.is_a("log_softmax"):
+            own = logs.after("exp") + logs.inputs[0].after("softmax")
+            return Cure.ENTROPY if weights in own else Cure.CROSS_ENTROPY
+    return None

@@ -1,0 +1,156 @@
+"""Run a call, traced or untraced, and leave everything as it was."""
+
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from .._core import routes
+from .arrays import all_finite, census, framework_of, is_inexact, stored_values, to_numpy, unwrap
+from .call import Call, Outcome
+from .causes import Cause
+from .contents import Unreadable, contents, is_labelled
+from .provenance import Provenance
+from .python_state import HostState
+from .report import Findings, Phase, Sighting, conclude
+from .sites import Site
+from .tracer import NeedsPlainArguments, Tracer
+from .trees import Pairs, abridged
+
+
+def run_traced(
+    call: Call, tracers: dict[str, Tracer], provenance: Provenance, site: Site
+) -> Findings:
+    """Return the causes of the non-finite entries that a traced run leaves."""
+    call = _with_own_tables(call)
+    with ExitStack() as cleanup:
+        cleanup.enter_context(routes.suspended())
+        for tracer in tracers.values():
+            call = tracer.prepare(call)
+            cleanup.callback(tracer.restore)
+        objects = call.objects()
+        host = HostState(objects)
+        cleanup.callback(host.restore)
+        provenance.name_inputs(call.leaves(), role="data")
+        provenance.name_inputs(call.captured(), role="constant")
+        tables = [pair for name, x in objects if is_labelled(x) for pair in contents(x, name)]
+        provenance.name_inputs(tables, role="data")
+        try:
+            outcome = _trace(call, tracers)
+        except Exception as error:
+            if any(t.differentiate_arguments and t.is_obstacle(error) for t in tracers.values()):
+                raise NeedsPlainArguments(error) from error
+            _annotate(error, provenance, call, site)
+            raise
+
+        def causes(named: Pairs) -> list[tuple[str, list[Cause]]]:
+            return [(name, provenance.causes_in(_values(x), site)) for name, x in named]
+
+        # Before the state is restored, since the result may be a parameter or its gradient.
+        updates = [*outcome.updates, *(pair for t in tracers.values() for pair in t.updates())]
+        findings = Findings(
+            [cause for _, found in causes(outcome.result) for cause in found],
+            causes(outcome.gradients),
+            causes(updates),
+            provenance.overflows.unmasked(),
+            _gaps(outcome),
+        )
+        # These come after it, or the inputs that they are would be blamed for what they gained.
+        written = [(name, provenance.shadow.copy(x)) for name, x in host.updates()]
+        host.restore()
+        return replace(findings, updates=findings.updates + causes(written))
+
+
+def _trace(call: Call, tracers: dict[str, Tracer]) -> Outcome:
+    with ExitStack() as active:
+        for tracer in tracers.values():
+            active.enter_context(tracer.tracing())
+        # Only JAX has to wrap the call to differentiate it.
+        outcome = tracers.get("jax", next(iter(tracers.values()))).run(call)
+        if owner := tracers.get(framework_of(outcome.loss) or ""):
+            outcome.gradients = owner.gradients(call, outcome.loss)
+    if not outcome.gradients:
+        outcome.gradients = [pair for tracer in tracers.values() for pair in tracer.own_gradients()]
+    return outcome
+
+
+def _gaps(outcome: Outcome) -> list[str]:
+    """Say what was not checked."""
+    notes = [
+        f"Not checked: {abridged(name)} {x.reason}."
+        for name, x in outcome.result
+        if isinstance(x, Unreadable)
+    ]
+    could_have_gradient = any(framework_of(x) not in (None, "numpy") for _, x in outcome.result)
+    if could_have_gradient and outcome.loss is None and not outcome.gradients:
+        notes.append("The result holds no scalar loss, so no gradient was taken.")
+    return notes
+
+
+def _annotate(error: Exception, provenance: Provenance, call: Call, site: Site) -> None:
+    given = (cause for _, x in call.leaves() for cause in provenance.causes_in(_values(x), site))
+    causes = [provenance.latest_fault] if provenance.latest_fault else list(given)
+    findings = Findings(causes, overflows=provenance.overflows.unmasked())
+    report = conclude(findings, target="the values before this exception")
+    error.add_note(f"nanproof.explain: {report}")
+    error.__dict__["explanation"] = report
+
+
+def run_untraced(call: Call, tracers: list[Tracer]) -> Sighting | None:
+    """Return what the call spoils when it runs as it does for the user, with its fast paths."""
+    # Differentiable arguments switch some fast paths off too, so they come second.
+    for differentiate in (False, True):
+        with _undone(call, tracers) as host:
+            own = _with_own_tables(call)
+            outcome = tracers[0].run_untraced(own, differentiate_arguments=differentiate)
+            outcome.updates += [pair for state in (*tracers, host) for pair in state.updates()]
+            if sighting := _sighting(outcome):
+                return sighting
+        if outcome.loss is None or outcome.gradients or not tracers[0].differentiate_arguments:
+            break
+    return None
+
+
+@contextmanager
+def _undone(call: Call, tracers: list[Tracer]) -> Iterator[HostState]:
+    host = HostState(call.objects())
+    with ExitStack() as cleanup, np.errstate(all="ignore"):
+        cleanup.callback(host.restore)
+        for tracer in tracers:
+            cleanup.callback(tracer.restore)
+            cleanup.enter_context(tracer.untraced(call))
+        yield host
+
+
+def _sighting(outcome: Outcome) -> Sighting | None:
+    """Return the first NaN, or else infinite gradient. Other infinities may be deliberate."""
+    parts: dict[Phase, Pairs] = {
+        "forward": outcome.result,
+        "backward": outcome.gradients,
+        "update": outcome.updates,
+    }
+    spoiled = {
+        phase: [
+            (name, to_numpy(values))
+            for name, x in named
+            if is_inexact(values := _values(x)) and not all_finite(values)
+        ]
+        for phase, named in parts.items()
+    }
+    for phase, named in spoiled.items():
+        for name, values in named:
+            if phase == "backward" or np.isnan(values).any():
+                subject = f"the gradient of {name}" if phase == "backward" else name
+                parameters = tuple(name for name, _ in spoiled["backward"])
+                return Sighting(phase, f"{subject} holds {census(values)}", parameters)
+    return None
+
+
+def _values(x: Any) -> Any:
+    return stored_values(unwrap(x))
+
+
+def _with_own_tables(call: Call) -> Call:
+    return call.map(lambda _, x: x.copy(deep=True) if is_labelled(x) else x)

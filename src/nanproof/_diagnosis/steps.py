@@ -1,0 +1,192 @@
+"""The forward computation as a graph of names, with no values, for matching patterns in."""
+
+import math
+import weakref
+from collections.abc import Iterator
+from contextlib import suppress
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+
+from .arrays import framework_of, is_inexact, to_numpy
+from .operations import Operation
+from .shadow import storage_of
+from .sites import Site
+
+_SPELLINGS = {
+    "add": "add_any add_n",
+    "atan2": "arctan2",
+    "attention": "native_multi_head_attention transformer_encoder_layer_fwd",
+    "clamp": "clamp_min clip clip_by_value max maximum min minimum",
+    "cross_entropy": "softmax_cross_entropy_with_logits sparse_softmax_cross_entropy_with_logits",
+    "matmul": "batch_mat_mul_v2 bmm dot dot_general mm mv",
+    "move": "broadcast_in_dim broadcast_to cast clone copy expand_dims identity reshape squeeze "
+    "stop_gradient transpose unsafe_view",
+    "neg": "negative",
+    "nll_loss": "nll_loss2d_forward nll_loss_forward",
+    "norm": "euclidean_norm linalg_vector_norm vector_norm",
+    "pick": "dynamic_slice gather gather_v2 getitem index slice strided_slice take_along_axis",
+    "pow": "integer_pow",
+    "prod": "cumprod reduce_prod",
+    "reciprocal": "inv",
+    "sigmoid": "expit logistic",
+    "softmax": "masked_softmax",
+    "sub": "rsub",
+    "sum": "reduce_sum",
+    "where": "masked_fill select select_n select_v2",
+}
+_COMMON_NAMES = {own: name for name, spellings in _SPELLINGS.items() for own in spellings.split()}
+_POWERS = {2.0: "square", 0.5: "sqrt", -0.5: "rsqrt", -1.0: "reciprocal"}
+# JAX runs each of these as several primitives, where the others have one operation.
+_COMPOSITES = frozenset(
+    """entr log_softmax logaddexp logsumexp mean norm softmax softplus std take_along_axis var
+    xlogy""".split()  # noqa: SIM905
+)
+_LARGEST_EPSILON = 1e-3
+
+
+def common_name(name: str) -> str:
+    """Return one name for the operations that play the same part in a formula."""
+    return "attention" if "scaled_dot_product" in name else _COMMON_NAMES.get(name, name)
+
+
+@dataclass(eq=False)
+class Step:
+    """One forward operation, or an "input": an array or a constant that none made.
+
+    A path is names with spaces between. `|` separates choices, and `?` marks an optional step.
+    The name "eps" stands for adding a small constant, or clamping to one.
+    """
+
+    name: str
+    inputs: "list[Step]" = field(default_factory=list, repr=False)
+    users: "list[Step]" = field(default_factory=list, repr=False)
+    constant: float | None = None  # the value of a scalar input
+    is_per_row: bool = False  # whether it has one value for a whole row, as a temperature has
+    is_elementwise: bool = False
+
+    def is_a(self, choices: str) -> bool:
+        if choices == "eps" and self.name in ("add", "clamp"):
+            constants = [step.constant for step in self.inputs if step.constant is not None]
+            return any(0 <= constant <= _LARGEST_EPSILON for constant in constants)
+        return self.name in choices.split("|")
+
+    def takes(self, constant: float) -> bool:
+        return any(step.constant == constant for step in self.inputs)
+
+    def after(self, path: str) -> "list[Step]":
+        """Return the ends of the matching paths onwards, such as "eps? sqrt|rsqrt"."""
+        return list(self._follow(path.split(), "users"))
+
+    def before(self, path: str) -> "list[Step]":
+        """Return the ends of the matching paths back, whose nearest step is named first."""
+        return list(self._follow(path.split(), "inputs"))
+
+    def made_as(self, path: str) -> "list[Step]":
+        """Return the ends of the matching paths back that start with this step itself."""
+        return Step("", [self]).before(path)
+
+    def _follow(self, path: list[str], direction: str) -> "Iterator[Step]":
+        if not path:
+            yield self
+            return
+        if path[0].endswith("?"):
+            yield from self._follow(path[1:], direction)
+        for step in dict.fromkeys(getattr(self, direction)):
+            if step.is_a(path[0].removesuffix("?")):
+                yield from step._follow(path[1:], direction)
+
+    def is_related_to(self, other: "Step") -> bool:
+        """Tell whether the two were computed from something in common."""
+        return not self._ancestors().isdisjoint(other._ancestors())
+
+    def _ancestors(self) -> "set[Step]":
+        found, layer = {self}, {self}
+        while layer := {earlier for step in layer for earlier in step.inputs} - found:
+            found |= layer
+        return found
+
+
+class Graph:
+    """Builds the steps. It keeps no array alive."""
+
+    def __init__(self) -> None:
+        self._makers: dict[int, tuple[object, Step]] = {}  # by the id of the result's storage
+        self._composite: tuple[tuple[Site, str], Step] | None = None
+
+    def add(self, operation: Operation) -> Step:
+        is_composite = operation.name in _COMPOSITES and operation.name != operation.primitive
+        name = common_name(operation.name if is_composite else operation.primitive)
+        if operation.site.function is not None:
+            is_composite, name = True, operation.site.function
+        operands = [
+            x
+            for x in operation.operands
+            if framework_of(x) or (operation.elementwise and isinstance(x, int | float))
+        ]
+        inputs = [self._step_of(x) for x in operands]
+        if is_composite and self._composite and self._composite[0] == (operation.site, name):
+            step = self._composite[1]
+            inputs = [earlier for earlier in inputs if earlier is not step]
+        elif name == "move" and inputs:  # a cast or a new shape changes no formula
+            step, inputs = inputs[-1 if operation.primitive == "copy" else 0], []
+        elif name == "div" and inputs[0].is_a("sum") and _is_count(operation):
+            step, inputs = inputs[0], []
+            step.name = "mean"
+        else:
+            step = Step(_refined(name, operands, inputs))
+            step.is_elementwise = operation.elementwise and not is_composite
+        self._composite = ((operation.site, name), step) if is_composite else None
+        for earlier in inputs[:: -1 if operation.primitive == "rsub" else 1]:
+            step.inputs.append(earlier)
+            earlier.users.append(step)
+        for result in filter(framework_of, operation.results):
+            step.is_per_row = _is_per_row(result) or (step.is_per_row and name == "move")
+            self._remember(result, step)
+        return step
+
+    def is_made(self, x: Any) -> bool:
+        """Tell whether a traced operation made `x`."""
+        return self._step_of(x).name != "input"
+
+    def _step_of(self, x: Any) -> Step:
+        if known := self._makers.get(id(storage_of(x))):
+            return known[1]
+        step = Step("input", is_per_row=_is_per_row(x))
+        if isinstance(x, int) or (is_inexact(x) and math.prod(getattr(x, "shape", ())) == 1):
+            step.constant = to_numpy(x).item().real
+        self._remember(x, step)
+        return step
+
+    def _remember(self, x: Any, step: Step) -> None:
+        storage, makers = storage_of(x), self._makers
+        key = id(storage)
+        with suppress(TypeError):  # a number
+            makers[key] = weakref.ref(storage, lambda _: makers.pop(key, None)), step
+
+    def clear(self) -> None:
+        self._makers.clear()
+
+
+def _is_per_row(x: Any) -> bool:
+    return tuple(getattr(x, "shape", ()))[-1:] in ((), (1,))
+
+
+def _is_count(division: Operation) -> bool:
+    """Tell whether this is the division in place with which NumPy's own methods end a mean."""
+    return bool(division.overwritten) and isinstance(division.operands[1], np.integer)
+
+
+def _refined(name: str, operands: list[Any], inputs: list[Step]) -> str:
+    if name == "mul" and len(operands) == 2 and _is_same_array(*operands):
+        return "square"
+    if name == "pow" and len(inputs) == 2 and inputs[1].constant is not None:
+        return _POWERS.get(inputs[1].constant, name)
+    return name
+
+
+def _is_same_array(x: Any, y: Any) -> bool:
+    if framework_of(x) == framework_of(y) == "numpy":  # the tracer hands over views
+        return bool(x.__array_interface__ == y.__array_interface__)
+    return x is y

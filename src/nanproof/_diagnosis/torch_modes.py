@@ -1,0 +1,227 @@
+"""Modes that watch torch below autograd, where forward and backward operations look alike."""
+
+import bisect
+import functools
+import inspect
+from dataclasses import replace
+from types import CodeType
+from typing import Any
+
+import torch
+from numpy.typing import NDArray
+from torch.overrides import TorchFunctionMode
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_flatten, tree_leaves, tree_unflatten
+
+from .operations import Operation
+from .provenance import Provenance
+from .sites import Site, describe, find_site, operation_name, owner_of, stack
+from .torch_state import Journal, is_plain
+from .trees import leaves
+
+_SELECTIONS = {"where", "masked_fill", "fill"}  # tagged pointwise, but they ignore some operands
+_SHAPE_ONLY = ("_like", "new_empty", "new_empty_strided", "new_full")
+
+
+def _written(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Any]:
+    """Return the tensors that an operation writes to."""
+    # Batch norm updates its running statistics without declaring it.
+    is_batch_norm = "batch_norm" in func.__name__ and "backward" not in func.__name__
+    if not (func._schema.is_mutable or is_batch_norm):
+        return []
+    written = [
+        args[i] if i < len(args) else kwargs.get(parameter.name)
+        for i, parameter in enumerate(func._schema.arguments)
+        if (parameter.alias_info and parameter.alias_info.is_write)
+        or parameter.name.startswith("running_")
+    ]
+    return [x for x in tree_leaves(written) if is_plain(x)]
+
+
+def _replay(func: Any, flat: list[Any], spec: Any, probes: dict[int, NDArray[Any]]) -> list[Any]:
+    flat = [x.clone() if func._schema.is_mutable and is_plain(x) else x for x in flat]
+    for position, probe in probes.items():
+        old = flat[position]
+        flat[position] = torch.from_numpy(probe).to(old) if is_plain(old) else probe.item()
+    args, kwargs = tree_unflatten(flat, spec)
+    return list(tree_leaves(func(*args, **kwargs)))
+
+
+class Operations(TorchDispatchMode):  # type: ignore[misc]
+    def __init__(self, provenance: Provenance, journal: Journal) -> None:
+        super().__init__()
+        self.provenance = provenance
+        self.journal = journal
+        # Autograd numbers its nodes as it makes them, just before their operation runs.
+        self.node_numbers = [_last_node_number()]
+        self.node_origins: list[tuple[str, Site] | None] = [None]  # for nodes older than the run
+        self.layers: dict[int, str] = {}
+        self.models: list[Any] = []
+        self.was_used = False
+
+    def __torch_dispatch__(
+        self, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None
+    ) -> Any:
+        with torch._C.DisableTorchFunction():
+            return self.run(func, args, kwargs or {})
+
+    def run(self, func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        self.was_used = True
+        flat, spec = tree_flatten((args, kwargs))
+        for x in flat:
+            if isinstance(x, torch.Generator):
+                self.journal.will_draw(x)
+            elif isinstance(x, torch.Tensor) and x.requires_grad and x.is_leaf:
+                self.journal.uses_leaf(x)
+        primitive = operation_name(func.overloadpacket.__name__)
+        name, site, backward = self.origin(primitive)
+        if primitive == "lift_fresh":  # a literal, as in torch.tensor([0.0, nan])
+            self.journal.allocated(args[0])
+        if func.is_view or torch.Tag.inplace_view in func.tags:
+            return func(*args, **kwargs)
+
+        written = _written(func, args, kwargs)
+        operation = Operation(name, primitive, site, backward=backward)
+        operation.is_differentiated = torch.is_grad_enabled() and any(
+            isinstance(x, torch.Tensor) and x.requires_grad for x in flat
+        )
+        unread = [] if "out" not in kwargs else tree_leaves(kwargs["out"])
+        if not primitive.endswith(_SHAPE_ONLY) or "full" in primitive:
+            operation.operands = [
+                x if isinstance(x, float | int) or (is_plain(x) and not _among(x, unread)) else None
+                for x in flat
+            ]
+        for tensor in written:
+            self.journal.will_write(tensor)
+        for position, x in enumerate(flat):
+            if _among(x, written):
+                flat[position] = operation.overwritten[position] = x.clone()
+        try:
+            result = func(*args, **kwargs)
+        except Exception:
+            self.provenance.record_failure(operation)
+            raise
+
+        outputs = tree_leaves(result)
+        for output in outputs:
+            if is_plain(output) and not _shares_storage(output, operation.operands):
+                self.journal.allocated(output)
+        operation.results = [x if is_plain(x) else None for x in outputs]
+        operation.results += [x for x in written if not _among(x, outputs)]
+        is_pointwise = torch.Tag.pointwise in func.tags or primitive == "cast"
+        operation.elementwise = is_pointwise and primitive not in _SELECTIONS
+        if torch.Tag.nondeterministic_seeded not in func.tags:
+            operation.replay = functools.partial(_replay, func, flat, spec)
+        self.provenance.record(operation)
+        return result
+
+    def origin(self, primitive: str) -> tuple[str, Site, bool]:
+        """Return the forward operation's name and site, and whether this is its backward."""
+        node = torch._C._current_autograd_node()
+        backward = node is not None and not _is_recomputing()
+        origin = applied = self.origin_of(node) if backward else None
+        if origin is None:
+            frames = list(stack())
+            origin = primitive, self.site(frames)
+            applied = _custom_function(frames, origin[1])
+        number = _last_node_number()
+        if number > self.node_numbers[-1]:
+            self.node_numbers.append(number)
+            self.node_origins.append(applied or origin)
+        return *origin, backward
+
+    def origin_of(self, node: Any) -> tuple[str, Site] | None:
+        number = node._sequence_nr()
+        position = bisect.bisect_left(self.node_numbers, number)
+        is_exact = self.node_numbers[position : position + 1] == [number]
+        if not is_exact and "CopySlices" in node.name():  # the one node made after its operation
+            position -= 1
+        return self.node_origins[position] if 0 <= position < len(self.node_origins) else None
+
+    def site(self, frames: list[Any]) -> Site:
+        """Return the site, with the innermost module on the stack, and name its model's weights."""
+        modules = [f.f_locals.get("self") for f in frames if f.f_code is _MODULE_CALL]
+        for module in reversed(modules):
+            if id(module) not in self.layers:
+                self.models.append(module)  # keeps the ids in use
+                self.journal.will_run(module)
+                self.layers |= {id(child): path for path, child in module.named_modules()}
+                weights = [(path.lstrip("."), x) for path, x in leaves(module)]
+                self.provenance.name_inputs(weights, role="constant")
+        site = find_site(describe(frames), self.layers[id(modules[0])] if modules else None)
+        in_library = site.inside is not None or owner_of(site.filename) == "library"
+        if modules and (in_library or type(modules[0]) in _ATTENTION_LAYERS):
+            return replace(site, is_patchable=True)
+        return site
+
+
+_ATTENTION_LAYERS = (torch.nn.MultiheadAttention, torch.nn.TransformerEncoderLayer)
+_MODULE_CALL = torch.nn.Module._call_impl.__code__
+
+
+def _last_node_number() -> int:
+    return int(torch._C._autograd._get_sequence_nr()) - 1
+
+
+def _among(x: Any, tensors: list[Any]) -> bool:
+    return any(x is tensor for tensor in tensors)
+
+
+def _shares_storage(tensor: Any, operands: Any) -> bool:
+    storage = tensor.untyped_storage()
+    return any(is_plain(x) and x.untyped_storage() is storage for x in operands)
+
+
+def _is_recomputing() -> bool:
+    """Tell whether checkpointing is running forward code again inside the backward pass."""
+    if not torch.is_grad_enabled():
+        return False
+    for filename, _, name in describe(stack()):
+        if name == "_engine_run_backward":
+            break
+        if filename.endswith("checkpoint.py") and owner_of(filename) == "framework":
+            return True
+    return False
+
+
+def _custom_function(frames: list[Any], site: Site) -> tuple[str, Site] | None:
+    """Return the name and call site of the autograd.Function whose forward is running."""
+    for depth, frame in enumerate(frames if not torch.is_grad_enabled() else ()):
+        if frame.f_code.co_name == "forward" and (name := _function_named_by(frame.f_code)):
+            return name, find_site(describe(frames[depth + 1 :]), site.layer)
+    return None
+
+
+@functools.lru_cache
+def _function_named_by(forward: CodeType) -> str | None:
+    """Search the classes, since `apply` has no Python frame from torch 2.14 on."""
+    pending = torch.autograd.Function.__subclasses__()
+    while pending:
+        cls = pending.pop()
+        if getattr(inspect.unwrap(cls.forward), "__code__", None) == forward:
+            return str(cls.__name__)
+        pending += cls.__subclasses__()
+    return None
+
+
+class Assignments(TorchFunctionMode):  # type: ignore[misc]
+    """Sees what never reaches the dispatcher: `x.grad = ...`, `x.data = ...` and `backward()`."""
+
+    def __init__(self, journal: Journal) -> None:
+        super().__init__()
+        self.journal = journal
+        self.stored: dict[int, tuple[Any, Any]] = {}
+
+    def __torch_function__(
+        self, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None
+    ) -> Any:
+        if getattr(func, "__name__", "") == "__set__":
+            attribute = getattr(func.__self__, "__name__", "")
+            if attribute in ("grad", "data") and args[0].is_leaf:
+                self.journal.will_set(args[0], attribute)
+        result = func(*args, **(kwargs or {}))
+        if func in (torch.Tensor.backward, torch.autograd.backward):
+            for key, leaf in self.journal.leaves.items():
+                if leaf.grad is not None:
+                    self.stored[key] = leaf, leaf.grad
+        return result
