@@ -16,7 +16,7 @@ def operations_of(name):
         own |= {"log_softmax": module.nn.log_softmax, "concat": module.concat}
         own |= {"transpose": module.transpose, "matmul": module.matmul}
         own |= {"cast": module.cast, "float16": module.float16, "bfloat16": module.bfloat16}
-        own |= {"max": module.reduce_max}
+        own |= {"max": module.reduce_max, "mean": module.reduce_mean}
     elif name == "torch":
         shared, array = module, module.tensor
         own = {"transpose": module.t, "max": module.amax, "cast": module.Tensor.to}
@@ -32,7 +32,7 @@ def operations_of(name):
         values = np.array(values)
         return array(values.astype(np.float32) if values.dtype.kind == "f" else values)
 
-    names = "log exp sqrt sum max where concat transpose matmul float16 bfloat16"
+    names = "log exp sqrt sum mean max where concat transpose matmul float16 bfloat16"
     common = {key: getattr(shared, key, None) for key in names.split()}
     return SimpleNamespace(name=name, array=make, **common | own)
 

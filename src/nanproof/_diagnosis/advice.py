@@ -42,7 +42,7 @@ def advise(fault: Cause, *, spoils_gradient_only: bool = False) -> list[Cure]:
     if culprit.parent is not None:  # which is a deliberate infinity
         cure = _for_mask(culprit, step)
     elif culprit.kind is Kind.OVERFLOW:
-        cure = None if culprit.backward else _for_overflow(culprit, step)
+        cure = _AT_POINTS.get(step.name) if culprit.backward else _for_overflow(culprit, step)
     elif step.is_a("log|log2|log10|log1p"):
         cure = _for_log_of_zero(later, context) if context.is_singular else None
     elif step.is_a("div|reciprocal|rsqrt"):
@@ -127,11 +127,11 @@ def _for_division(context: Context) -> Cure | None:
         return patterns.for_exp(origin) if origin in step.before("sum exp") else None
     if step.is_a("rsqrt") or len(step.inputs) > 2:
         return None
-    if patterns.scales_logits(step):
-        return Cure.TEMPERATURE
     if patterns.is_masked_mean(step):
         return Cure.MEAN
-    return None if patterns.may_have_a_limit(step) else Cure.DIVIDE
+    if patterns.may_have_a_limit(step):
+        return None
+    return Cure.TEMPERATURE if patterns.scales_logits(step) else Cure.DIVIDE
 
 
 def _for_root(links: list[Cause], context: Context) -> list[Cure]:

@@ -46,7 +46,7 @@ class History:
         context = Context(step, found if isinstance(found, Rounding) else None, found is True)
         if known and known.is_singular and (known.step is step or not context.is_singular):
             return known if known.step is step else context
-        if primitive == name or step.name == name:
+        if primitive == name or step.name in (name, "other_norm"):
             self._contexts[operation.site, name] = context
         return context
 

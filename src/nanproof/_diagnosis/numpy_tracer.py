@@ -37,7 +37,8 @@ class Traced(np.ndarray[Any, Any]):
         return _run(name or ufunc.__name__, getattr(ufunc, method), args, kwargs, elementwise)
 
     def __array_function__(self, func: Any, types: Any, args: Any, kwargs: Any) -> Any:
-        return _run(func.__name__, func, args, kwargs)
+        is_other_norm = func is np.linalg.norm and (*args[1:2], kwargs.get("ord"))[0] is not None
+        return _run("p_norm" if is_other_norm else func.__name__, func, args, kwargs)
 
     def __repr__(self) -> str:
         return repr(self.view(np.ndarray))

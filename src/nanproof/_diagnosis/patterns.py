@@ -11,7 +11,7 @@ def scales_logits(step: Step) -> bool:
     if not (step.is_a("div|mul") and len(step.inputs) == 2 and step.after(f"where? {SOFTMAXES}")):
         return False
     x, y = step.inputs
-    return (y.is_per_row or (x.is_per_row and step.is_a("mul"))) and not x.is_related_to(y)
+    return y.is_per_row or (x.is_per_row and step.is_a("mul"))
 
 
 def is_kl_estimate(exp: Step) -> bool:

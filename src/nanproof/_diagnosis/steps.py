@@ -137,6 +137,8 @@ class Graph:
         else:
             step = Step(_refined(name, operands, inputs))
             step.is_elementwise = operation.elementwise and not is_composite
+        if step.is_a("norm|other_norm") and name == "norm":
+            step.name = "norm" if _is_euclidean(operation, step) else "other_norm"
         self._composite = ((operation.site, name), step) if is_composite else None
         for earlier in inputs[:: -1 if operation.primitive == "rsub" else 1]:
             step.inputs.append(earlier)
@@ -171,6 +173,12 @@ class Graph:
 
 def _is_per_row(x: Any) -> bool:
     return tuple(getattr(x, "shape", ()))[-1:] in ((), (1,))
+
+
+def _is_euclidean(operation: Operation, norm: Step) -> bool:
+    if common_name(operation.primitive) != "norm":  # one of JAX's primitives
+        return operation.primitive == "sqrt" or (norm.is_a("norm") and bool(norm.inputs))
+    return framework_of(operation.operands[0]) != "torch" or operation.operands[1:2] in ([], [2])
 
 
 def _is_count(division: Operation) -> bool:
