@@ -1,6 +1,6 @@
 """Measure what `nf.explain` costs on distilgpt2, against one plain forward and backward step.
 
-    python benchmarks/explain_cost.py [--batch 2] [--length 64] [--repeats 5]
+    python benchmarks/explain_cost.py [--batch 2] [--length 64] [--repeats 5] [--cpu-time]
 
 The exit status is 1 if a planted fault is missed, or if a ratio is over the limit.
 """
@@ -18,7 +18,8 @@ import transformers
 
 import nanproof as nf
 
-LIMIT = 15
+LIMIT = 3
+WITH_UPDATE = "none, and the step ends with AdamW"
 
 
 class NaiveSwish(torch.nn.Module):
@@ -44,26 +45,35 @@ def with_nan_weight(model: Any) -> Any:
     return model
 
 
-def seconds(fn: Callable[[], object]) -> float:
-    start = time.perf_counter()
+def seconds(fn: Callable[[], object], clock: Callable[[], float]) -> float:
+    start = clock()
     fn()
-    return time.perf_counter() - start
+    return clock() - start
 
 
-def measure(model: Any, tokens: Any, repeats: int) -> tuple[Any, float, float]:
+def measure(
+    model: Any, tokens: Any, options: argparse.Namespace, *, with_update: bool
+) -> tuple[Any, float, float]:
     """Return the report, and the median times of a plain step and of explaining it."""
+    optimizer = torch.optim.AdamW(model.parameters(), lr=1e-5)
+    clock = time.process_time if options.cpu_time else time.perf_counter
 
     def loss() -> Any:
         return model(tokens, labels=tokens).loss
 
     def step() -> None:
         loss().backward()
+        if with_update:
+            optimizer.step()
         model.zero_grad()
 
+    def explain() -> Any:
+        return nf.explain(step if with_update else loss)
+
     step()
-    report = nf.explain(loss)
+    report = explain()
     # In turns, so that a change in the machine's load falls on both.
-    pairs = [(seconds(step), seconds(lambda: nf.explain(loss))) for _ in range(repeats)]
+    pairs = [(seconds(step, clock), seconds(explain, clock)) for _ in range(options.repeats)]
     plain, explained = (statistics.median(times) for times in zip(*pairs, strict=True))
     return report, plain, explained
 
@@ -73,6 +83,7 @@ def main() -> int:
     parser.add_argument("--batch", type=int, default=2)
     parser.add_argument("--length", type=int, default=64)
     parser.add_argument("--repeats", type=int, default=5)
+    parser.add_argument("--cpu-time", action="store_true", help="for a busy machine")
     options = parser.parse_args()
 
     torch.manual_seed(0)
@@ -83,13 +94,16 @@ def main() -> int:
         ("`exp` overflows", lambda: with_activation(model, NaiveSwish()), "forward"),
         ("`sqrt` at 0", lambda: with_activation(model, RootOfRelu()), "backward"),
         ("a NaN weight", lambda: with_nan_weight(model), "input"),
+        (WITH_UPDATE, lambda: copy.deepcopy(model), None),
     ]
     print(
         "| fault in layer 3 | found | plain step, s | `explain`, s | ratio |\n|---|---|---|---|---|"
     )
     passed = True
     for name, build, phase in cases:
-        report, plain, explained = measure(build(), tokens, options.repeats)
+        report, plain, explained = measure(
+            build(), tokens, options, with_update=name == WITH_UPDATE
+        )
         found = "nothing" if report.ok else f"{report.phase}, `{report.op}`"
         print(f"| {name} | {found} | {plain:.2f} | {explained:.2f} | {explained / plain:.1f} |")
         is_right = report.phase == phase and (report.ok or "transformer.h.3.mlp" in str(report))

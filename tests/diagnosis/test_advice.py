@@ -428,3 +428,41 @@ EVERYWHERE = [
 def test_every_framework_gets_the_same_advice(ops, cure, x, fn):
     report = nf.explain(lambda x: fn(ops, x), ops.cast(ops.array(x), ops.float16))
     assert advised(report) == ([cure] if cure else []), str(report)
+
+
+def test_a_patch_is_advised_inside_a_library_and_is_exact():
+    from nanproof.torch import patch
+
+    attention = torch.nn.MultiheadAttention(1, 1, bias=False, batch_first=True)
+    for weight in attention.parameters():
+        torch.nn.init.ones_(weight)
+    x = t([[1.0], [2.0]], [[3.0], [4.0]]).requires_grad_()
+
+    def loss(x):
+        return attention(x, x, x, key_padding_mask=~FIRST_ROW)[0][:, 0].sum()
+
+    assert advised(nf.explain(loss, x)) == [Cure.PATCH]
+    patch(attention)
+    with routes.suspended():
+        assert nf.explain(loss, x).ok
+        value = loss(x)
+        (gradient,) = torch.autograd.grad(value, x)
+
+    def exact(a, b):
+        return b + (a - b) * share(a * a, a * b)
+
+    slopes = [float(mp.diff(exact, (1, 2), order)) for order in [(1, 0), (0, 1)]]
+    assert value.item() == pytest.approx(float(exact(1, 2)), rel=1e-6)
+    assert gradient.flatten().tolist() == pytest.approx([*slopes, 0, 0], abs=1e-6)
+
+
+def test_a_fault_that_a_patch_does_not_cure_is_still_found():
+    from nanproof.torch import patch
+
+    model = torch.nn.Sequential(torch.nn.Linear(1, 1), torch.nn.Softmax(-1)).half()
+    torch.nn.init.constant_(model[0].weight, 300)
+    patch(model)
+    report = nf.explain(model[0], t([300.0]).half())
+    assert (report.op, advised(report)) == ("addmm", [])
+    with routes.suspended():
+        assert "Warning: addmm overflowed float16" in str(nf.explain(model, t([300.0]).half()))

@@ -8,10 +8,7 @@ SOFTMAXES = "softmax|log_softmax|cross_entropy"
 
 def scales_logits(step: Step) -> bool:
     """Tell whether `step` applies a temperature."""
-    if not (step.is_a("div|mul") and len(step.inputs) == 2 and step.after(f"where? {SOFTMAXES}")):
-        return False
-    x, y = step.inputs
-    return y.is_per_row or (x.is_per_row and step.is_a("mul"))
+    return step.is_scaling and bool(step.after(f"where? {SOFTMAXES}"))
 
 
 def is_kl_estimate(exp: Step) -> bool:

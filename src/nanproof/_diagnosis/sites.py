@@ -16,6 +16,8 @@ Owner = Literal["tracer", "nanproof", "framework", "library", "user"]
 _HERE = Path(__file__).parent
 _STANDARD_LIBRARY = Path(sysconfig.get_path("stdlib"))
 _FRAMEWORKS = {"array_api_compat", "jax", "jaxlib", "keras", "numpy", "tensorflow", "torch"}
+# Every operation of a patched model is called from these, whether or not nanproof serves it.
+_PASS_THROUGH = {"_coverage.py", "_inference.py", "_mode.py", "_patch.py"}
 _SYNONYMS = {
     "add_v2": "add",
     "arccos": "acos",
@@ -61,6 +63,8 @@ def owner_of(filename: str) -> Owner:
     path = Path(filename)
     if path.is_relative_to(_HERE):
         return "tracer"
+    if path.parent == _HERE.parent / "torch" and path.name in _PASS_THROUGH:
+        return "framework"
     if path.is_relative_to(_HERE.parent):
         return "nanproof"
     for folder, package in zip(path.parts, path.parts[1:], strict=False):

@@ -22,7 +22,7 @@ _SPELLINGS = {
     "cross_entropy": "softmax_cross_entropy_with_logits sparse_softmax_cross_entropy_with_logits",
     "matmul": "batch_mat_mul_v2 bmm dot dot_general mm mv",
     "move": "broadcast_in_dim broadcast_to cast clone copy expand_dims identity reshape squeeze "
-    "stop_gradient transpose unsafe_view",
+    "stage stop_gradient transpose unsafe_view",
     "neg": "negative",
     "nll_loss": "nll_loss2d_forward nll_loss_forward",
     "norm": "euclidean_norm linalg_vector_norm vector_norm",
@@ -63,7 +63,7 @@ class Step:
     inputs: "list[Step]" = field(default_factory=list, repr=False)
     users: "list[Step]" = field(default_factory=list, repr=False)
     constant: float | None = None  # the value of a scalar input
-    is_per_row: bool = False  # whether it has one value for a whole row, as a temperature has
+    is_scaling: bool = False  # a product or a quotient with one factor for each row
     is_elementwise: bool = False
 
     def is_a(self, choices: str) -> bool:
@@ -136,6 +136,8 @@ class Graph:
             step.name = "mean"
         else:
             step = Step(_refined(name, operands, inputs))
+            factors = {"mul": operands, "div": operands[1:]}.get(step.name, [])
+            step.is_scaling = any(map(_is_per_row, factors))
             step.is_elementwise = operation.elementwise and not is_composite
         if step.is_a("norm|other_norm") and name == "norm":
             step.name = "norm" if _is_euclidean(operation, step) else "other_norm"
@@ -143,8 +145,9 @@ class Graph:
         for earlier in inputs[:: -1 if operation.primitive == "rsub" else 1]:
             step.inputs.append(earlier)
             earlier.users.append(step)
+        if is_composite:
+            step.inputs.sort(key=lambda earlier: earlier.constant is not None)
         for result in filter(framework_of, operation.results):
-            step.is_per_row = _is_per_row(result) or (step.is_per_row and name == "move")
             self._remember(result, step)
         return step
 
@@ -155,7 +158,7 @@ class Graph:
     def _step_of(self, x: Any) -> Step:
         if known := self._makers.get(id(storage_of(x))):
             return known[1]
-        step = Step("input", is_per_row=_is_per_row(x))
+        step = Step("input")
         if isinstance(x, int) or (is_inexact(x) and math.prod(getattr(x, "shape", ())) == 1):
             step.constant = to_numpy(x).item().real
         self._remember(x, step)
@@ -187,14 +190,15 @@ def _is_count(division: Operation) -> bool:
 
 
 def _refined(name: str, operands: list[Any], inputs: list[Step]) -> str:
-    if name == "mul" and len(operands) == 2 and _is_same_array(*operands):
+    if name == "mul" and len(inputs) == 2 and inputs[0] is inputs[1] and _is_same(*operands):
         return "square"
     if name == "pow" and len(inputs) == 2 and inputs[1].constant is not None:
         return _POWERS.get(inputs[1].constant, name)
     return name
 
 
-def _is_same_array(x: Any, y: Any) -> bool:
-    if framework_of(x) == framework_of(y) == "numpy":  # the tracer hands over views
+def _is_same(x: Any, y: Any) -> bool:
+    """Tell whether two arrays of one step are the same entries, and not two of its views."""
+    if framework_of(x) == framework_of(y) == "numpy":
         return bool(x.__array_interface__ == y.__array_interface__)
-    return x is y
+    return x is y or (framework_of(x) == "jax" and x.shape == y.shape)  # JAX casts each anew

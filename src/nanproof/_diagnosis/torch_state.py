@@ -55,7 +55,6 @@ class Journal:
         self._optimizers: list[Any] = []
         self.stepped: dict[int, Any] = {}
         self.leaves: dict[int, Any] = {}
-        self.first_node: int = torch._C._autograd._get_sequence_nr()
         self.will_draw(torch.default_generator)
         if torch.cuda.is_initialized():
             for generator in torch.cuda.default_generators:

@@ -87,9 +87,9 @@ class TorchTracer(Tracer):
             return self._stored_gradients()
         used = {id(node.variable): node.variable for node in nodes if hasattr(node, "variable")}
         inputs = [used[key] for key in {**self.journal.leaves, **used} if key in used] or [loss]
-        # The graph is kept if part of it is older than this call. A compiled one cannot be kept.
-        is_older = any(node._sequence_nr() < self.journal.first_node for node in nodes)
-        found = torch.autograd.grad(loss, inputs, allow_unused=True, retain_graph=is_older)
+        # The graph is kept, since part of it may outlive this call. torch.compile refuses that.
+        can_keep = not any(node.name() == "CompiledFunctionBackward" for node in nodes)
+        found = torch.autograd.grad(loss, inputs, allow_unused=True, retain_graph=can_keep)
         return [(self._name(x), g) for x, g in zip(inputs, found, strict=True) if g is not None]
 
     def own_gradients(self) -> Pairs:
