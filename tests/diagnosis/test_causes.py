@@ -50,6 +50,20 @@ def test_an_epsilon_that_is_zero_in_float16(any_ops):
     assert "Fix" not in text
 
 
+def test_a_zero_and_a_one_are_told_apart(ops):
+    x = ops.array([200.0, 1.0])
+    assert "= 0.0, an underflow" in str(explain(lambda x: ops.log(ops.softmax(x)), x))
+    text = str(explain(lambda x: 1 / ops.log(1 + x), ops.array([1e-9, 1.0])))
+    assert "= 1.0, after rounding to float32" in text
+    assert "Fix" not in text
+
+
+def test_no_zero_of_an_unknown_operation_is_called_true():
+    torch = pytest.importorskip("torch")
+    report = explain(lambda x: 1 / torch.nn.functional.silu(x), torch.tensor([-200.0]))
+    assert (report.ok, "true 0" in str(report), "Fix" in str(report)) == (False, False, False)
+
+
 def test_no_zero_is_called_true_once_its_origin_is_out_of_sight():
     def logs(x):
         tiny = np.exp(x)

@@ -66,7 +66,7 @@ def test_a_function_that_cannot_run_twice_says_so(ops):
     batches = iter([ops.array([1.0])])
     report = explain(lambda: ops.exp(next(batches)))
     assert report.ok
-    assert "No untraced run was checked, since it raised StopIteration" in str(report)
+    assert "An untraced run could not be checked: StopIteration" in str(report)
     report = explain(lambda batches: np.mean([ops.exp(x) for x in batches]), iter([ops.array(1.0)]))
     assert report.ok
     assert "since batches is an iterator" in str(report)

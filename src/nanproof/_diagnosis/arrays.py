@@ -123,7 +123,7 @@ def gained_faults(before: Any, after: Any) -> bool:
     return bool(is_new.any())
 
 
-def limits(x: Any) -> tuple[str, float, float]:
+def limits(x: Any) -> tuple[str, Any, float]:
     """Return the name of an inexact array's dtype, and its largest and smallest normal numbers."""
     if framework_of(x) == "torch":
         name, info = str(x.dtype).removeprefix("torch."), sys.modules["torch"].finfo(x.dtype)
@@ -131,7 +131,7 @@ def limits(x: Any) -> tuple[str, float, float]:
         name = getattr(x, "dtype", np.dtype(float)).name
         # ml_dtypes knows bfloat16 and float8 too, and is loaded wherever they occur.
         info = sys.modules.get("ml_dtypes", np).finfo(np.dtype(name))
-    return name, float(info.max), float(info.smallest_normal)
+    return name, np.longdouble(info.max), float(info.smallest_normal)
 
 
 def first_index(flags: NDArray[np.bool_]) -> Index:

@@ -1,6 +1,7 @@
 """Describe a NaN or an infinity at the operation that made it."""
 
 from collections.abc import Iterator
+from decimal import Decimal
 from typing import Any
 
 import numpy as np
@@ -9,7 +10,7 @@ from numpy.typing import NDArray
 from .arrays import is_inexact, limits, to_numpy, unravel
 from .causes import Cause, Clue, Kind
 from .history import Context
-from .operations import Operation, show
+from .operations import Operation, show_all
 from .steps import common_name
 
 MASK_MAKERS = {"filter_logits", "log_softmax"}
@@ -43,12 +44,12 @@ def born(
         operation.name,
         operation.site,
         time,
-        f"{operation.primitive}({', '.join(map(show, operands))}) = {values[index]!s}",
+        f"{operation.primitive}({show_all(operands)}) = {values[index]!s}",
         index=index,
         backward=operation.backward,
         parent=parent,
         dtype=dtype,
-        largest=largest,
+        largest=f"{Decimal(str(largest)):.5g}",  # a long double's is too large for a float
         context=context,
         clues=clues,
     )

@@ -2,6 +2,7 @@
 
 import functools
 import inspect
+import operator
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field
@@ -36,7 +37,7 @@ class Call:
 
     def run(self) -> Outcome:
         """Call the function, and put back the arrays that it replaced with others."""
-        bindings = Bindings(self.objects(), self.fn)
+        bindings = Bindings(self.objects, self.fn)
         try:
             result = self.fn(*self.args, **self.kwargs)
             return Outcome(contents(result, "result"), _loss_in(result), updates=bindings.updates())
@@ -64,6 +65,8 @@ class Call:
     def map(self, change: Callable[[str, Any], Any]) -> "Call":
         """Return the call with ``change(path, leaf)`` for each leaf of the arguments."""
         values = [map_leaves(change, x, name) for name, x in self.arguments()]
+        if all(map(operator.is_, values, (*self.args, *self.kwargs.values()))):
+            return self
         count = len(self.args)
         kwargs = dict(zip(self.kwargs, values[count:], strict=True))
         return Call(self.fn, tuple(values[:count]), kwargs)
@@ -77,8 +80,9 @@ class Call:
             if framework_of(unwrap(leaf)) and is_inexact(unwrap(leaf))
         ]
 
+    @functools.cached_property
     def objects(self) -> Pairs:
-        """Return what the function can reach through its arguments and its variables."""
+        """What the function can reach through its arguments and its variables."""
         return objects_in([*self.arguments(), *_variables(self.fn)])
 
 

@@ -48,7 +48,7 @@ class Cause:
     is_guess: bool = False
     parent: "Cause | None" = None
     dtype: str = ""
-    largest: float = 0.0  # that the dtype holds
+    largest: str = ""  # that the dtype holds
     context: Context | None = None
     clues: frozenset[Clue] = frozenset()
 

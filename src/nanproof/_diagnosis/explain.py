@@ -105,7 +105,7 @@ def _confirm(call: Call, tracers: dict[str, Tracer], findings: Findings, site: S
             if re.search(r"\bnan\b", str(error), re.IGNORECASE):
                 sighting = Sighting("forward", f"it raised {raised}")
             else:
-                findings.notes.append(f"No untraced run was checked, since it raised {raised}")
+                findings.notes.append(f"An untraced run could not be checked: {raised}")
     if sighting is None:
         return conclude(findings)
     return _locate_on_fast_paths(call, tracers, site) or conclude_unlocated(sighting)

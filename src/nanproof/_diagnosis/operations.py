@@ -14,6 +14,8 @@ from .sites import Site
 Flags = NDArray[np.bool_]
 Replay = Callable[[dict[int, NDArray[Any]]], Sequence[Any]]
 
+_OPERANDS_SHOWN = 4
+
 
 @dataclass
 class Operation:
@@ -98,7 +100,13 @@ def reach(
     return np.asarray(np.isnan(probed) if labels else ~np.isfinite(probed))
 
 
-def show(values: Any) -> str:
+def show_all(operands: list[Any]) -> str:
+    """Write the operands of a call. A fused layer has a dozen."""
+    shown = [_show(x) for x in operands[:_OPERANDS_SHOWN]]
+    return ", ".join(shown + ["..."] * (len(operands) > _OPERANDS_SHOWN))
+
+
+def _show(values: Any) -> str:
     """Write a number, or sum up an array."""
     if np.ndim(values) == 0:
         return str(values[()])

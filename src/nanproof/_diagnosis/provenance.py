@@ -40,7 +40,7 @@ class Provenance:
     def __init__(self) -> None:
         self.shadow = Shadow()
         self.overflows = Overflows()
-        self._history = History()
+        self.history = History()
         self._context: Context | None = None  # of the operation that is being recorded
         self.latest_fault: Cause | None = None
         self.traces_numpy = False
@@ -57,7 +57,7 @@ class Provenance:
     def __exit__(self, *_: object) -> None:
         """Let go of the arrays, which a traceback would otherwise keep alive."""
         self.shadow.clear()
-        self._history.clear()
+        self.history.clear()
 
     def name_inputs(self, inputs: list[tuple[str, Any]], *, role: Role) -> None:
         """Learn the names of arrays that were there before the run."""
@@ -77,7 +77,7 @@ class Provenance:
             for position, result in enumerate(operation.results)
             if is_inexact(result) and not all_finite(result)
         }
-        self._context = self._history.add(operation, is_finite=not results)
+        self._context = self.history.add(operation, is_finite=not results)
         if self.overflows and operation.primitive in _DIVISORS:
             self.overflows.note_divisor(
                 self._sources(operation).get(_DIVISORS[operation.primitive])

@@ -30,12 +30,18 @@ def objects_in(roots: Pairs) -> Pairs:
     pending = deque(roots)
     while pending and len(found) < _OBJECTS_SEARCHED:
         path, x = pending.popleft()
-        is_empty = isinstance(x, dict | list) and not x
-        if not (is_empty or isinstance(x, str | int | float | None) or id(x) in found):
+        if id(x) not in found and _is_worth_keeping(x):
             found[id(x)] = path.lstrip("."), x
             parts = islice(_slots(x), _PARTS_SEARCHED)
             pending += ((path + _step(x, key), part) for key, part in parts)
     return list(found.values())
+
+
+def _is_worth_keeping(x: Any) -> bool:
+    if isinstance(x, dict | list | tuple):
+        # A proxy, as TensorFlow wraps containers in, only claims to be one.
+        return issubclass(type(x), dict | list | tuple) and len(x) > 0
+    return not isinstance(x, str | int | float | None)
 
 
 def _slots(x: Any) -> Iterable[tuple[Any, Any]]:
@@ -43,7 +49,8 @@ def _slots(x: Any) -> Iterable[tuple[Any, Any]]:
         return dict.items(x)
     if isinstance(x, list | tuple):
         return enumerate(x)
-    return vars(x).items() if _is_open(type(x)) and hasattr(x, "__dict__") else ()
+    cls: type = type(x)
+    return vars(x).items() if _is_open(cls) and hasattr(x, "__dict__") else ()
 
 
 def _step(holder: Any, key: Any) -> str:
@@ -99,11 +106,14 @@ class Bindings:
                 write(old)
         for _, holder, before in self._holders:
             # All of it, since a count or a position that goes with the array has changed too.
-            if _rebound(holder, before):
-                if isinstance(holder, list):
-                    holder[:] = before.values()
-                else:
-                    (holder if isinstance(holder, dict) else vars(holder)).update(before)
+            if not _rebound(holder, before):
+                continue
+            if isinstance(holder, list):
+                holder[:] = before.values()
+                continue
+            table = holder if isinstance(holder, dict) else holder.__dict__
+            for key, old in before.items():
+                table[key] = old
 
 
 def _is_long(x: Any) -> bool:

@@ -171,14 +171,14 @@ def _overflows(causes: list[Cause]) -> list[str]:
         lines += [
             f"Warning: {_name(cause)} {_overflowed(cause)}.",
             *_place(cause.site),
-            f"{cause.detail} ended finite, so a value may be wrong.",
+            f"It ended finite, so a value may be wrong: {cause.detail}",
             *(f"Fix: {cure.value}" for cure in advise(cause)),
         ]
     return lines
 
 
 def _overflowed(cause: Cause) -> str:
-    limit = f" {cause.dtype}, whose largest value is {cause.largest:.5g}" if cause.dtype else ""
+    limit = f" {cause.dtype}, whose largest value is {cause.largest}" if cause.dtype else ""
     return f"overflowed{limit}"
 
 
@@ -196,7 +196,7 @@ def _zero(culprit: Cause) -> list[str]:
             f"  {_short(rounding.site)}, {rounding.name}: {rounding.detail}",
         ]
     is_true_zero = context.is_truly_singular and not context.step.is_a("log1p|atanh")
-    return ["Its operand is a true 0, not a small number that was rounded."] if is_true_zero else []
+    return ["Its operand is a true 0: no small number was rounded to it."] if is_true_zero else []
 
 
 def _listed(title: str, names: tuple[str, ...]) -> list[str]:

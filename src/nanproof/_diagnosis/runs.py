@@ -27,10 +27,11 @@ def run_traced(
     call = _with_own_tables(call)
     with ExitStack() as cleanup:
         cleanup.enter_context(routes.suspended())
+        cleanup.callback(provenance.history.clear)
         for tracer in tracers.values():
             call = tracer.prepare(call)
             cleanup.callback(tracer.restore)
-        objects = call.objects()
+        objects = call.objects
         host = HostState(objects)
         cleanup.callback(host.restore)
         provenance.name_inputs(call.leaves(), role="data")
@@ -105,7 +106,8 @@ def run_untraced(call: Call, tracers: list[Tracer]) -> Sighting | None:
         with _undone(call, tracers) as host:
             own = _with_own_tables(call)
             outcome = tracers[0].run_untraced(own, differentiate_arguments=differentiate)
-            outcome.updates += [pair for state in (*tracers, host) for pair in state.updates()]
+            outcome.updates += [pair for tracer in tracers for pair in tracer.updates()]
+            outcome.updates += host.updates()
             if sighting := _sighting(outcome):
                 return sighting
         if outcome.loss is None or outcome.gradients or not tracers[0].differentiate_arguments:
@@ -115,7 +117,7 @@ def run_untraced(call: Call, tracers: list[Tracer]) -> Sighting | None:
 
 @contextmanager
 def _undone(call: Call, tracers: list[Tracer]) -> Iterator[HostState]:
-    host = HostState(call.objects())
+    host = HostState(call.objects)
     with ExitStack() as cleanup, np.errstate(all="ignore"):
         cleanup.callback(host.restore)
         for tracer in tracers:

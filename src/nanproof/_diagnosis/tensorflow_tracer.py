@@ -131,6 +131,8 @@ class TensorFlowTracer(Tracer):
             self.contents[handles[0]] = operation.operands[1]
             return
         values = {key: self.variables.value(key) for key in handles if key in self.variables.saved}
+        if not values:  # another resource, such as an iterator, whose items are inputs
+            return
         operation.operands = [*self._held(handles), *given]
         operation.results = [*operation.results, *values.values()]
         operation.elementwise = op_type in ("AssignAddVariableOp", "AssignSubVariableOp")

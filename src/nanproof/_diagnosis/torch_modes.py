@@ -91,11 +91,10 @@ class Operations(TorchDispatchMode):  # type: ignore[misc]
                 x if isinstance(x, float | int) or (is_plain(x) and not _among(x, unread)) else None
                 for x in flat
             ]
-        for tensor in written:
-            self.journal.will_write(tensor)
+        before = {id(tensor): self.journal.will_write(tensor) for tensor in written}
         for position, x in enumerate(flat):
-            if _among(x, written):
-                flat[position] = operation.overwritten[position] = x.clone()
+            if id(x) in before:
+                flat[position] = operation.overwritten[position] = before[id(x)]
         try:
             result = func(*args, **kwargs)
         except Exception:

@@ -64,11 +64,15 @@ class Journal:
         storage = tensor.untyped_storage()
         self._fresh[id(storage)] = storage
 
-    def will_write(self, tensor: Any) -> None:
+    def will_write(self, tensor: Any) -> Any:
+        """Return the values that `tensor` has now, in memory of their own."""
         storage = tensor.untyped_storage()
         if id(storage) not in self._fresh:
             self._written.setdefault((id(storage), tensor.storage_offset(), tensor.shape), tensor)
-            self._save(storage)
+            if id(storage) not in self._storages:
+                self._save(storage)
+                return self._first_value(id(storage), tensor)
+        return tensor.clone()
 
     def _save(self, storage: Any) -> None:
         if id(storage) not in self._storages:
@@ -124,11 +128,14 @@ class Journal:
         weights = {id(x.untyped_storage()): x for x in self.leaves.values() if is_plain(x)}
         found = [x for optimizer in self.stepped.values() for x in _weights_of(optimizer)]
         found += [x for (_, name), (x, _) in self._attributes.items() if name == "data"]
-        known = set(map(id, found))
+        state = [x for optimizer in self.stepped.values() for *_, x in state_of(optimizer)]
+        known = set(map(id, found + state))
         for (key, *_), x in self._written.items():
             if key in weights:
                 found += [] if id(weights[key]) in known else [weights[key]]
-            elif is_inexact(x) and gained_faults(self._first_value(key, x), x):
+            elif (
+                id(x) not in known and is_inexact(x) and gained_faults(self._first_value(key, x), x)
+            ):
                 found.append(x)
         return found
 

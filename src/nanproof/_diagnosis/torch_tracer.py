@@ -26,7 +26,7 @@ class TorchTracer(Tracer):
         self.sources: dict[int, str] = {}  # the names of the leaves behind the arguments
 
     def prepare(self, call: Call) -> Call:
-        self.journal.will_train([x for _, x in call.objects()])
+        self.journal.will_train([x for _, x in call.objects])
         return self._with_copies(call, differentiate=self.differentiate_arguments)
 
     def _with_copies(self, call: Call, *, differentiate: bool, keep_flags: bool = False) -> Call:
@@ -107,7 +107,7 @@ class TorchTracer(Tracer):
     @contextmanager
     def untraced(self, call: Call) -> Iterator[None]:
         self.journal.will_run_unwatched(
-            [x for _, x in call.objects()], is_training=bool(self.assignments.stored)
+            [x for _, x in call.objects], is_training=bool(self.assignments.stored)
         )
         with torch.autograd.set_detect_anomaly(False):
             yield

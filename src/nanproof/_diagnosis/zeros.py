@@ -13,7 +13,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from .arrays import first_index, framework_of, is_inexact, limits, to_numpy
-from .operations import Flags, Operation, Tainted, reach, show
+from .operations import Flags, Operation, Tainted, reach, show_all
 from .shadow import Labels, Shadow, storage_of
 from .sites import Site
 from .steps import Graph, Step, common_name
@@ -34,6 +34,8 @@ _NEVER_ONE = ("erf", "exp", "sigmoid", "softmax", "tanh")
 _PRODUCTS = ("div", "move", "mul", "pow", "reciprocal", "rsqrt", "square")
 _SIGNS_DECIDE = ("norm", "prod")
 _HOMOGENEOUS = ("matmul", "mean", "std", "var")
+_EXACT = ("add", "clamp", "floor", "log", "relu", "round", "sub", "sum", "threshold", "where")
+_UNDERSTOOD = {*_NEVER_ZERO, *_PRODUCTS, *_SIGNS_DECIDE, *_HOMOGENEOUS, *_EXACT}
 
 
 @dataclass(frozen=True)
@@ -138,10 +140,12 @@ class _Search:
         )
         born = (values == 0) if adds_nothing else _rounded(operation, output, values, operands)
         born = np.asarray(born & (labels == 0))
-        if born.any():
-            detail = _describe(operation, output, values, born, adds_nothing=adds_nothing)
-            self.roundings.append(Rounding(step, operation.name, operation.site, detail))
-            labels = np.where(born, len(self.roundings), labels)
+        for part in (born & (values == 0), born & (values != 0)):
+            if part.any():
+                detail = _describe(operation, output, values, part, adds_nothing=adds_nothing)
+                self.roundings.append(Rounding(step, operation.name, operation.site, detail))
+                labels = np.where(part, len(self.roundings), labels)
+        self.is_complete &= _zeros_are_understood(operation, values, operands)
         self._shadow.write(operation.results[output], np.asarray(labels, np.int32))
 
     def _inherited(
@@ -185,13 +189,27 @@ def _rounded(operation: Operation, output: int, values: NDArray[Any], operands: 
         return np.asarray(zeros & (first == 0) & (operands[1] != 0) & (operands[2] != 0))
     if name in ("add", "clamp"):  # with an epsilon that is too small for the dtype
         smallest = limits(operation.results[output])[2]
-        return zeros & any(x.ndim == 0 and 0 < x.real < smallest for x in operands.values())
+        is_lost = any(x.ndim == 0 and 0 < x.real < smallest for x in operands.values())
+        ones = np.zeros_like(zeros)
+        if operation.primitive == "add":  # or with a term that is too small to show beside 1
+            x, y = to_numpy(operation.values(0)), to_numpy(operation.values(1))
+            ones = (values == 1) & (((x == 1) & (y != 0)) | ((y == 1) & (x != 0)))
+        return np.asarray((zeros & is_lost) | ones)
     if name in (*_SIGNS_DECIDE, *_HOMOGENEOUS) and zeros.any() and operation.replay:
         # Where small operands were the only reason, large ones give no 0.
         enlarge = np.sign if name in _SIGNS_DECIDE else _magnified
         probes = {position: enlarge(x) for position, x in operands.items() if x.ndim}
         return np.asarray(zeros & (to_numpy(operation.replay(probes)[output]) != 0))
     return np.zeros_like(zeros)
+
+
+def _zeros_are_understood(operation: Operation, values: NDArray[Any], operands: Operands) -> bool:
+    """Tell whether a 0 of this operation that `_rounded` does not flag is sure to be true."""
+    if not operands or common_name(operation.primitive) in _UNDERSTOOD:
+        return True
+    if not operation.elementwise:  # it may only have moved them
+        return bool((values != 0).all() or any((x == 0).any() for x in operands.values()))
+    return not np.any((values == 0) & (next(iter(operands.values())) != 0))
 
 
 def _magnified(x: NDArray[Any]) -> NDArray[Any]:
@@ -213,4 +231,4 @@ def _describe(
         how = "because of the infinity"
     else:
         how = f"with a constant that is 0 {limit}" if adds_nothing else f"an underflow {limit}"
-    return f"{operation.primitive}({', '.join(map(show, operands))}) = {values[index]!s}, {how}"
+    return f"{operation.primitive}({show_all(operands)}) = {values[index]!s}, {how}"
