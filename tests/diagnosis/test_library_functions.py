@@ -1,11 +1,14 @@
 """`explain` on nanproof's own functions: quiet at their edges, and plain outside their domain."""
 
+import contextlib
+import sys
 from math import inf, nan
 
 import numpy as np
 import pytest
 
 import nanproof as nf
+from nanproof._core import routes
 
 ROWS = [[0.0, -inf, 2.0], [-inf, -inf, -inf], [inf, inf, 1.0], [3e38, -3e38, 1.0]]
 PROBS = [[0.0, 0.5, 0.5], [0.0, 0.0, 0.0], [1.0, 0.0, 0.0], [0.2, 0.3, 0.5]]
@@ -51,6 +54,14 @@ EDGES = [
 ]
 
 
+@contextlib.contextmanager
+def nothing_compiled():
+    """Spare the untraced run a compilation for each function. The suite checks their kernels."""
+    jax = sys.modules.get("jax")
+    with routes.suspended(), jax.disable_jit() if jax else contextlib.nullcontext():
+        yield
+
+
 @pytest.mark.parametrize(("name", "args", "options"), EDGES, ids=[edge[0] for edge in EDGES])
 def test_quiet_at_the_edges(any_ops, name, args, options):
     def loss(*arrays):
@@ -58,8 +69,16 @@ def test_quiet_at_the_edges(any_ops, name, args, options):
         # Infinities of both signs would make the sum NaN, which would be this function's fault.
         return any_ops.sum(any_ops.where(values > 0, values, -values))
 
-    report = nf.explain(loss, *map(any_ops.array, args))
+    with nothing_compiled():
+        report = nf.explain(loss, *map(any_ops.array, args))
     assert report.ok, str(report)
+
+
+def test_the_untraced_run_takes_the_kernels(any_ops, taken):
+    x = any_ops.array([0.0, 1.0])
+    assert nf.explain(lambda x: any_ops.sum(nf.xlogx(x)), x).ok
+    expected = {"formula"} if any_ops.name == "numpy" else {"formula", "kernel"}
+    assert {route.name for route in taken} == expected
 
 
 @pytest.mark.parametrize(

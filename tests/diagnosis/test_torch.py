@@ -278,6 +278,8 @@ def test_a_fault_in_one_layer_of_distilgpt2(blames):
         return model(tokens, labels=tokens).loss
 
     assert explain(step, tokens).ok
+    report = explain(lambda: model(tokens[:, :2], labels=torch.full((1, 2), -100)).loss.item())
+    assert "nanproof.torch.patch" in str(report)
 
     class NaiveSwish(nn.Module):
         def forward(self, x):

@@ -73,6 +73,12 @@ def test_a_nan_that_a_write_leaves_as_it_was_is_no_fault():
     assert explain(total, np.array([1.0, 2.0, nan])).ok
 
 
+def test_an_input_that_a_step_only_moves_is_no_fault(any_ops):
+    batches = [any_ops.array([1.0]), any_ops.array([nan])]
+    assert explain(lambda: batches.pop(0) * 2).ok
+    assert len(batches) == 2
+
+
 def test_arrays_that_a_step_replaces(any_ops, blames):
     first = weights = any_ops.array([0.0, 1.0])
     state, model = {"w": first}, types.SimpleNamespace(w=first, steps=0)

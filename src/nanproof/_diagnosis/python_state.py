@@ -75,6 +75,7 @@ class Bindings:
     """Which array each variable, attribute and entry holds, as `self.w = self.w - step` changes."""
 
     def __init__(self, objects: Pairs, fn: Any) -> None:
+        self._older = {id(x): x for _, x in objects}
         self._holders = [
             (path, x, dict(_slots(x)))
             for path, x in objects
@@ -94,11 +95,12 @@ class Bindings:
                 self._variables.append((name, read(), read, write))
 
     def updates(self) -> Pairs:
-        """Return the arrays that now stand where others stood."""
+        """Return the new arrays that stand where others stood."""
         new = [(name, read()) for name, old, read, _ in self._variables if _is_rebound(old, read())]
         for path, holder, before in self._holders:
             new += [(path + _step(holder, key), x) for key, x in _rebound(holder, before)]
-        return [pair for name, x in new for pair in contents(x, name.lstrip("."))]
+        found = [pair for name, x in new for pair in contents(x, name.lstrip("."))]
+        return [(name, x) for name, x in found if id(x) not in self._older]
 
     def restore(self) -> None:
         for _, old, read, write in self._variables:
