@@ -5,7 +5,7 @@ import math
 from nanproof._core.backend import Backend
 from nanproof._core.dtypes import LARGEST, SMALLEST_NORMAL
 from nanproof._core.typing import Array
-from nanproof._formulas.guards import is_zero, larger, masked, nan_if_bad
+from nanproof._formulas.guards import is_zero, larger, masked, nan_if_bad, with_value
 
 # Leaves room to add up any row.
 _HEADROOM = 2.0**40
@@ -34,7 +34,8 @@ def constant_sum(backend: Backend, x: Array, count: Array | None = None) -> Arra
     plain, shrunk = backend.sum(value), backend.sum(value * (1 / _HEADROOM))
     if count is None:
         return xp.where(xp.isfinite(plain), plain, shrunk * _HEADROOM)
-    mean = xp.where(xp.isfinite(shrunk), within_range(backend, shrunk / count * _HEADROOM), shrunk)
+    mean = shrunk / count * _HEADROOM
+    mean = xp.where(xp.isfinite(shrunk), within_range(backend, mean), mean)
     return xp.where(xp.isfinite(plain), plain / count, mean)
 
 
@@ -64,7 +65,7 @@ class Extent:
         root = None if self._eps is None else xp.sqrt(backend.stop_gradient(self._eps))
         size = self.peak if root is None else larger(backend, self.peak, root)
         self.scale = xp.where(
-            size > 2.0**44, 2.0**-64, xp.where(size < 2.0**-20, 2.0**64, xp.ones_like(size))
+            size > 2.0**44, 2.0**-44, xp.where(size < 2.0**-20, 2.0**64, xp.ones_like(size))
         )
         self.floor = None if root is None else root * self.scale
         kept = masked(backend, x, mask)
@@ -80,13 +81,15 @@ class Extent:
         size = xp.where(self.infinite, 1.0, size)
         zero = size < SMALLEST_NORMAL[backend.dtype_of(size)]
         unit = xp.where(zero, 0.0, 1.0 / xp.where(zero, 1.0, size))
-        rows = rows * unit
-        square = backend.sum(rows * rows) / divisor
+        small = rows * unit
+        square = backend.sum(small * small) / divisor
         if self._eps is not None:
             factor = within_range(backend, xp.where(self.infinite, 0.0, self.scale * unit))
             square = square + self._eps * factor * factor
         inverse = 1.0 / xp.sqrt(xp.where(is_zero(backend, square), 1.0, square))
-        return masked(backend, rows * inverse, self._mask)
+        # A result may be normal where `small` is not; but the derivatives of this product overflow.
+        value = backend.stop_gradient(rows * (unit * inverse))
+        return masked(backend, with_value(backend, value, small * inverse), self._mask)
 
 
 class Deviations(Extent):
