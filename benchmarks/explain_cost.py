@@ -2,7 +2,8 @@
 
     python benchmarks/explain_cost.py [--batch 2] [--length 64] [--repeats 5] [--cpu-time]
 
-The exit status is 1 if a planted fault is missed, or if a ratio is over the limit.
+The exit status is 1 if a planted fault is missed, or if a ratio is over the limit. The last row
+has no limit: it also saves and restores the weights and the optimizer's state.
 """
 
 import argparse
@@ -107,7 +108,7 @@ def main() -> int:
         found = "nothing" if report.ok else f"{report.phase}, `{report.op}`"
         print(f"| {name} | {found} | {plain:.2f} | {explained:.2f} | {explained / plain:.1f} |")
         is_right = report.phase == phase and (report.ok or "transformer.h.3.mlp" in str(report))
-        passed = passed and is_right and explained / plain < LIMIT
+        passed = passed and is_right and (name == WITH_UPDATE or explained / plain < LIMIT)
     return 0 if passed else 1
 
 
