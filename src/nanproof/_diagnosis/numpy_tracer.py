@@ -13,10 +13,11 @@ import numpy as np
 from numpy.typing import NDArray
 
 from .arrays import framework_of, is_inexact
+from .call import Call
 from .causes import Kind
 from .operations import Operation
 from .sites import describe, find_site, operation_name, owner_of, stack
-from .tracer import Call, Tracer
+from .tracer import Tracer
 from .trees import leaves, map_leaves
 
 _WARNINGS = {"overflow": Kind.OVERFLOW, "divide by zero": Kind.POLE, "invalid value": Kind.INVALID}
@@ -36,7 +37,8 @@ class Traced(np.ndarray[Any, Any]):
         return _run(name or ufunc.__name__, getattr(ufunc, method), args, kwargs, elementwise)
 
     def __array_function__(self, func: Any, types: Any, args: Any, kwargs: Any) -> Any:
-        return _run(func.__name__, func, args, kwargs)
+        is_other_norm = func is np.linalg.norm and (*args[1:2], kwargs.get("ord"))[0] is not None
+        return _run("p_norm" if is_other_norm else func.__name__, func, args, kwargs)
 
     def __repr__(self) -> str:
         return repr(self.view(np.ndarray))
@@ -96,6 +98,7 @@ def _run(name: str, func: Any, args: Any, kwargs: Any, elementwise: bool = False
         written = [args[0]] if is_writer else [x for _, x in leaves(kwargs.get("out", ()))]
         name = operation_name(name)
         operation = Operation(name, name, find_site(describe(stack())), elementwise=elementwise)
+        operation.is_differentiated = False
         operation.operands = [x for _, x in leaves(args if elementwise else arguments)]
         if written := [x for x in written if isinstance(x, np.ndarray)]:
             arguments = map_leaves(lambda _, x: x.copy() if _overlaps(x, written) else x, arguments)

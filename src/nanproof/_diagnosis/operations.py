@@ -14,6 +14,8 @@ from .sites import Site
 Flags = NDArray[np.bool_]
 Replay = Callable[[dict[int, NDArray[Any]]], Sequence[Any]]
 
+_OPERANDS_SHOWN = 4
+
 
 @dataclass
 class Operation:
@@ -26,6 +28,7 @@ class Operation:
     results: Sequence[Any] = ()
     backward: bool = False
     elementwise: bool = False
+    is_differentiated: bool = True  # whether a backward pass may come through it
     is_whole_call: bool = False  # a nanproof function, seen from outside; its result is untraced
     # Runs it again with other values for the operands at the given positions.
     replay: Replay | None = None
@@ -97,7 +100,13 @@ def reach(
     return np.asarray(np.isnan(probed) if labels else ~np.isfinite(probed))
 
 
-def show(values: Any) -> str:
+def show_all(operands: list[Any]) -> str:
+    """Write the operands of a call. A fused layer has a dozen."""
+    shown = [_show(x) for x in operands[:_OPERANDS_SHOWN]]
+    return ", ".join(shown + ["..."] * (len(operands) > _OPERANDS_SHOWN))
+
+
+def _show(values: Any) -> str:
     """Write a number, or sum up an array."""
     if np.ndim(values) == 0:
         return str(values[()])
