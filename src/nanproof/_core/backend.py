@@ -31,6 +31,8 @@ class Backend:
     # Routes to the framework's own operations.
     fused_attention: FastRoute | None = None
     plain_select: FastRoute | None = None
+    # The route that runs an output layer a chunk of rows at a time.
+    in_chunks: FastRoute | None = None
 
     # Arrays in and out
 
@@ -137,6 +139,10 @@ class Backend:
 
     def index_dtype(self) -> str:
         return "int64"
+
+    def product_dtype(self, dtype: str, like: Array) -> str:
+        """The dtype in which the framework's own linear layer would multiply such operands."""
+        return dtype
 
     def is_number(self, array: Array) -> bool:
         """Whether this array stands for a Python number, and so does not promote."""

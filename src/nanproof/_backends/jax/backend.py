@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from nanproof._backends.jax import kernels
+from nanproof._backends.jax import kernels, output_layer
 from nanproof._core import routes
 from nanproof._core.backend import Backend
 from nanproof._core.dtypes import FLOATS
@@ -19,6 +19,7 @@ from nanproof._core.typing import Array, ArrayLike
 class JaxBackend(Backend):
     name = "jax"
     xp = jnp
+    in_chunks = staticmethod(output_layer.run)
 
     @staticmethod
     def plain_select(backend: Backend, task: Task, arrays: Sequence[ArrayLike]) -> routes.Outcome:

@@ -6,9 +6,10 @@ from typing import Any
 import array_api_compat.numpy
 import numpy as np
 
-from nanproof._backends.numpy import kernels
+from nanproof._backends.numpy import kernels, output_layer
 from nanproof._core.backend import Backend
 from nanproof._core.op import Task
+from nanproof._core.routes import native
 from nanproof._core.typing import Array, ArrayLike, Shape
 
 # `dtype.name` takes microseconds.
@@ -19,7 +20,8 @@ _COMMON_DTYPES = _COMMON_FLOATS | {np.dtype(name): name for name in ("bool", "in
 class NumpyBackend(Backend):
     name = "numpy"
     xp = array_api_compat.numpy
-    routes = (kernels.run,)
+    routes = (kernels.run, native)
+    in_chunks = staticmethod(output_layer.run)
 
     def dense(self, name: str, array: Array) -> Array:
         return array if array.dtype.isnative else array.astype(array.dtype.newbyteorder())

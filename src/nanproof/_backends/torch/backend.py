@@ -4,13 +4,22 @@ from collections.abc import Sequence
 
 import torch
 
-from nanproof._backends.torch import attention, internals, kernels, portable, tensors, triton
+from nanproof._backends.torch import (
+    attention,
+    internals,
+    kernels,
+    output_layer,
+    portable,
+    tensors,
+    triton,
+)
 from nanproof._backends.torch.operations import TorchOperations
 from nanproof._core.backend import Backend
 from nanproof._core.dtypes import HALVES, LARGEST
 from nanproof._core.op import Task
 from nanproof._core.routes import FastRoute, Outcome, choose, give_up, native, switched_off
 from nanproof._core.typing import Array, ArrayLike
+from nanproof._formulas.projection import LayerOp
 
 # `torch.where` is slower than a kernel, but starts sooner.
 _LARGEST_SELECTION = 2**12
@@ -51,6 +60,7 @@ def _formula(backend: Backend, task: Task, arrays: Sequence[ArrayLike]) -> Array
 class TorchBackend(TorchOperations):
     routes = (_without_internals,) if internals.MISSING else (native, kernels.run, portable.run)
     fused_attention = staticmethod(attention.run)
+    in_chunks = staticmethod(output_layer.run)
     plain_select = staticmethod(_select)
 
     def without_kernels(self, task: Task, arrays: Sequence[ArrayLike]) -> Array:
@@ -64,9 +74,10 @@ class TorchBackend(TorchOperations):
             return choose("forward", self.routes, _formula, self, task, tensors.savable(arrays))
         route: FastRoute = _when_traced
         if torch.compiler.is_dynamo_compiling():
-            from nanproof._backends.torch import compiled
+            from nanproof._backends.torch import compiled, compiled_layer
 
-            route = _without_internals if internals.MISSING else compiled.run
+            route = compiled_layer.run if isinstance(task.op, LayerOp) else compiled.run
+            route = _without_internals if internals.MISSING else route
         return choose("forward", (route,), Backend.evaluate, self, task, arrays)
 
 

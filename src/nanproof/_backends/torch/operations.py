@@ -18,14 +18,14 @@ _NAMES = {d: str(d).rpartition(".")[2] for d in vars(torch).values() if isinstan
 _FLOATS = {dtype: name for dtype, name in _NAMES.items() if name in FLOATS}
 
 
-def _is_distributed(tensor: Array) -> bool:
+def is_distributed(tensor: Array) -> bool:
     module = sys.modules.get("torch.distributed.tensor")
     return module is not None and isinstance(tensor, module.DTensor)
 
 
 def _beside(tensor: Array, like: Array) -> Array:
     """A local tensor, replicated over the mesh of `like` if that has one."""
-    if not _is_distributed(like):
+    if not is_distributed(like):
         return tensor
     return type(like).from_local(tensor, like.device_mesh, run_check=False)
 
@@ -42,13 +42,19 @@ def is_capturing(tensor: Array) -> bool:
     return bool(tensor.is_cuda and torch.cuda.is_current_stream_capturing())
 
 
+def _has_autocast(tensor: Array) -> bool:
+    # Torch 2.11 cannot trace the question.
+    asks = tensor.is_meta or not torch.compiler.is_compiling()
+    return not asks or bool(torch.amp.is_autocast_available(tensor.device.type))
+
+
 def _value_of(scalar: Array) -> Any:
     """A 0-d tensor as a Python number; None if that is not known yet."""
     if torch.compiler.is_compiling() or torch.jit.is_tracing():
         return None
     if is_capturing(scalar):
         return None
-    is_whole = type(scalar) is torch.Tensor or not _is_distributed(scalar)
+    is_whole = type(scalar) is torch.Tensor or not is_distributed(scalar)
     try:
         value = (scalar if is_whole else scalar.full_tensor()).item()
     except RuntimeError:  # under vmap, or a meta or fake tensor
@@ -117,6 +123,12 @@ class TorchOperations(Backend):
     def default_float(self) -> str:
         return _NAMES[torch.get_default_dtype()]
 
+    def product_dtype(self, dtype: str, like: Array) -> str:
+        device = like.device.type
+        if dtype == "float64" or not (_has_autocast(like) and torch.is_autocast_enabled(device)):
+            return dtype
+        return _NAMES[torch.get_autocast_dtype(device)]
+
     def move_axis(self, array: Array, source: int, destination: int) -> Array:
         return array.movedim(source, destination)  # vmap has no rule for its alias, `moveaxis`
 
@@ -152,16 +164,14 @@ class TorchOperations(Backend):
         return torch.cumsum(array, array.ndim - 1)
 
     def matmul(self, a: Array, b: Array) -> Array:
-        # Torch 2.11 cannot trace the question.
-        asks = a.is_meta or not torch.compiler.is_compiling()
-        if asks and not torch.amp.is_autocast_available(a.device.type):
+        if not _has_autocast(a):
             return a @ b
         with torch.autocast(a.device.type, enabled=False):
             return a @ b
 
     def sum(self, array: Array) -> Array:
         total = super().sum(array)
-        if not _is_distributed(total):
+        if not is_distributed(total):
             return total
         # Left partial, the gradient would be expanded to whole rows on every rank, then reduced.
         if total.requires_grad and not torch.compiler.is_compiling():
@@ -169,7 +179,7 @@ class TorchOperations(Backend):
         return _summed_over_ranks(total)
 
     def pick(self, array: Array, index: Array) -> Array:
-        if _is_distributed(array) or array.shape[-1] == 0:
+        if is_distributed(array) or array.shape[-1] == 0:
             return super().pick(array, index)
         return torch.gather(array, -1, index)
 

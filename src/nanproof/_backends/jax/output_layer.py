@@ -1,0 +1,86 @@
+"""The output layer on JAX: a scan over chunks of rows, each made again for its derivatives.
+
+It holds only JAX's own transforms, so it has derivatives of every order, and XLA can split it.
+"""
+
+import functools
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax.sharding import PartitionSpec
+
+from nanproof._core.backend import Backend
+from nanproof._core.op import Task
+from nanproof._core.routes import Outcome
+from nanproof._core.typing import Array
+from nanproof._formulas.projection import EMPTY, Layer, LayerOp, finite_part
+
+
+def run(backend: Backend, task: Task, arrays: Sequence[Array | None]) -> Outcome:
+    layer = Layer(*arrays)._replace(shares=None)
+    sizes = (*layer.hidden.shape, *layer.weight.shape)
+    if any(type(size) is not int for size in sizes):
+        return "a size is symbolic"
+    if 0 in sizes:
+        return EMPTY
+    scan = functools.partial(_scan, backend, task)
+    rows, classes = (jax.typeof(x).sharding for x in (layer.hidden, layer.weight))
+    mesh = classes.mesh if rows.mesh.empty else rows.mesh
+    if not mesh.explicit_axes:
+        return scan(layer), "chunked", 0
+    # Cutting split rows into chunks has no explicit sharding, so that is left to the compiler.
+    result = PartitionSpec(*rows.spec[: layer.hidden.ndim - 1])
+    with jax.sharding.use_abstract_mesh(mesh):
+        automatic = jax.sharding.auto_axes(scan, axes=mesh.explicit_axes, out_sharding=result)
+        return automatic(layer), "chunked", 0
+
+
+def _scan(backend: Backend, task: Task, layer: Layer) -> Array:
+    assert isinstance(task.op, LayerOp)
+    (settings,), score = task.options, task.op.score
+    shape, precision = layer.hidden.shape[:-1], layer.hidden.dtype
+    rows = math.prod(shape)
+    steps = -(-rows // settings.rows_in_a_chunk(*layer.weight.shape))
+    size = -(-rows // steps)
+
+    def dealt(x: Array) -> Array:
+        """Rows go to the chunks in turn, so that each chunk has some on every device."""
+        padded = jnp.pad(x.reshape(rows, -1), ((0, size * steps - rows), (0, 0)))
+        return padded.reshape(size, steps, -1).swapaxes(0, 1)
+
+    # The chunks' gradients add up in the dtype that an array has outside the scan.
+    wide = Layer(layer.hidden, *(backend.operand(task, x, layer.hidden) for x in layer[1:]))
+    finite = finite_part(backend, wide.weight)
+
+    @functools.partial(jax.checkpoint, prevent_cse=False)
+    def step(chunk: Layer) -> Array:
+        chunk = chunk._replace(bias=wide.bias, smoothing=wide.smoothing)
+        value = _product(*jax.lax.stop_gradient((chunk.hidden, layer.weight)), task.dtype)
+        moving = _product(finite_part(backend, chunk.hidden), finite.astype(precision), task.dtype)
+        with jax.numpy_rank_promotion("allow"):
+            return score(backend, _with_derivatives(value, moving), chunk, settings)
+
+    chunks = wide.with_rows(dealt)._replace(weight=None, bias=None, smoothing=None)
+    scores = jax.lax.map(step, chunks).swapaxes(0, 1)
+    return scores.reshape(size * steps, -1)[:rows].reshape(*shape, -1)
+
+
+def _product(hidden: Array, weight: Array, dtype: str) -> Array:
+    precision = jax.lax.Precision.HIGHEST if hidden.dtype == dtype else None
+    return jnp.einsum(
+        "rf,cf->rc", hidden, weight, precision=precision, preferred_element_type=dtype
+    )
+
+
+@jax.custom_jvp  # type: ignore[untyped-decorator]
+def _with_derivatives(value: Array, moving: Array) -> Array:
+    """`value`, with the derivatives of `moving`. Nothing reads that, so XLA never computes it."""
+    return value
+
+
+@_with_derivatives.defjvp  # type: ignore[untyped-decorator]
+def _tangent(primals: Any, tangents: Any) -> tuple[Array, Array]:
+    return _with_derivatives(*primals), tangents[1]

@@ -1,0 +1,155 @@
+"""One sweep of an output layer over plain tensors, outside autograd: its scores and gradients.
+
+A chunk's products are made in one buffer, and their gradient is written over them. Scoring takes
+whichever route the device has, on blocks of the chunk, so that its own arrays stay small.
+"""
+
+import contextlib
+from collections.abc import Callable, Iterator, Sequence
+
+import torch
+
+from nanproof._backends.torch.operations import is_capturing
+from nanproof._core.typing import Array
+from nanproof._formulas.projection import ROW_FIELDS, Layer, Settings
+
+# A CPU's block stays in its cache. Other devices need large ones to keep busy.
+_CPU_BLOCK_ENTRIES, _BLOCKS_IN_A_CHUNK = 2**20, 4
+# Halves are converted for this share of the classes at a time.
+_CLASS_SLICES = 16
+
+
+def may_read(tensor: Array, settings: Settings) -> bool:
+    """Whether to look at a tensor's values, which on most devices means waiting for them."""
+    return bool(
+        tensor.is_cpu or (settings.may_wait and not tensor.is_meta and not is_capturing(tensor))
+    )
+
+
+def slope_dtype(weight: Array) -> torch.dtype:
+    """That of the products which make the gradients. A CPU is no faster in float16."""
+    return torch.float32 if weight.is_cpu and weight.dtype == torch.float16 else weight.dtype
+
+
+class Sweep:
+    """`layer` has one axis of rows. It may hold a part of the `classes`, which `score` knows of."""
+
+    def __init__(
+        self, score: Callable[[Array, Layer], Array], layer: Layer, settings: Settings, classes: int
+    ) -> None:
+        weight = layer.weight
+        self._wide = wide = torch.promote_types(weight.dtype, torch.float32)
+        options = {name: getattr(layer, name) for name in ("bias", "smoothing", "temperature")}
+        layer = layer._replace(**{k: x.to(wide) for k, x in options.items() if x is not None})
+        self._score, self._layer, self._settings = score, layer, settings
+        self._size = settings.rows_in_a_chunk(classes, weight.shape[1])
+        self._block = -(-self._size // _BLOCKS_IN_A_CHUNK)
+        if weight.is_cpu:
+            self._block = max(_CPU_BLOCK_ENTRIES // classes, 1)
+        self._slices = _slices(len(weight), max(-(-len(weight) // _CLASS_SLICES), 1024))
+
+    def run(
+        self, wanted: Sequence[str] = (), seeds: Array = None
+    ) -> tuple[Array, dict[str, Array]]:
+        """The scores, and the `wanted` gradients of `sum(seeds * scores)`. None are halves."""
+        layer, weight, wide = self._layer, self._layer.weight, self._wide
+        reads, kept = (
+            may_read(weight, self._settings),
+            torch.arange(len(layer.hidden), device=weight.device),
+        )
+        if reads:
+            kept, layer = layer.counts.nonzero()[:, 0], layer._replace(counts=None)  # type: ignore[union-attr]
+        scores = weight.new_zeros((len(layer.hidden), self._settings.width), dtype=wide)
+        found = {name: weight.new_zeros(getattr(layer, name).shape, dtype=wide) for name in wanted}
+        room = weight.new_empty((min(self._size, len(kept)), len(weight)), dtype=wide)
+        finite = weight
+        if "hidden" in wanted and not (reads and _is_finite(weight)):
+            finite = weight.nan_to_num(0, 0, 0)
+        with _apart_from_the_caller(weight.device.type):
+            for rows in kept.split(self._size) if len(kept) else ():
+                chunk, products = layer.at(rows), room[: len(rows)]
+                self._multiply(chunk.hidden, products)
+                for block in _slices(len(rows), self._block):
+                    part = products[block], chunk.at(block), rows[block]
+                    scores[rows[block]] = self._scored(*part, seeds, found)
+                self._pull_back(products, chunk.hidden, finite, rows, found)
+        return scores, found
+
+    def _multiply(self, hidden: Array, out: Array) -> None:
+        weight = self._layer.weight
+        if weight.dtype == out.dtype:
+            torch.mm(hidden, weight.T, out=out)
+        elif weight.is_cuda and torch.cuda.get_device_capability(weight.device) >= (8, 0):
+            torch.mm(hidden, weight.T, out_dtype=out.dtype, out=out)
+        else:  # a product of halves would round its sums to halves
+            hidden = hidden.to(out.dtype)
+            for classes in self._slices:
+                out[:, classes] = hidden @ weight[classes].to(out.dtype).T
+
+    def _scored(
+        self, products: Array, block: Layer, rows: Array, seeds: Array, found: dict[str, Array]
+    ) -> Array:
+        """A block's scores. Its products become their gradient, and the others go to `found`."""
+        if not found:
+            return self._score(products, block)
+        names = [name for name in found if name not in ("hidden", "weight")]
+        with torch.inference_mode(False):  # which also turns autograd on inside an operator
+            leaves = [
+                x.detach().requires_grad_() for x in (products, *(getattr(block, n) for n in names))
+            ]
+            scores = self._score(
+                leaves[0], block._replace(**dict(zip(names, leaves[1:], strict=True)))
+            )
+            slopes, *others = torch.autograd.grad(
+                scores, leaves, seeds[rows], materialize_grads=True
+            )
+        products.copy_(slopes)
+        for name, gradient in zip(names, others, strict=True):
+            if name in ROW_FIELDS:
+                found[name][rows] = gradient
+            else:
+                found[name] += gradient
+        return scores.detach()
+
+    def _pull_back(
+        self, slopes: Array, hidden: Array, weight: Array, rows: Array, found: dict[str, Array]
+    ) -> None:
+        if "hidden" not in found and "weight" not in found:
+            return
+        dtype = slope_dtype(weight)
+        hidden, of_hidden = hidden.nan_to_num(0, 0, 0).to(dtype), slopes.new_zeros(hidden.shape)
+        for classes in [slice(None)] if weight.dtype == slopes.dtype else self._slices:
+            part = slopes[:, classes].to(dtype)
+            if "hidden" in found:
+                _add_product(of_hidden, part, weight[classes].to(dtype))
+            if "weight" in found:
+                _add_product(found["weight"][classes], part.T, hidden)
+        if "hidden" in found:
+            found["hidden"][rows] = of_hidden
+
+
+def _slices(length: int, step: int) -> list[slice]:
+    return [slice(start, start + step) for start in range(0, length, step)]
+
+
+def _is_finite(tensor: Array) -> bool:
+    """With no array of the tensor's size."""
+    return not tensor.numel() or bool(torch.stack(tensor.aminmax()).isfinite().all())
+
+
+def _add_product(total: Array, a: Array, b: Array) -> None:
+    if a.dtype == total.dtype:
+        total.addmm_(a, b)
+    else:
+        total.add_(a @ b)
+
+
+@contextlib.contextmanager
+def _apart_from_the_caller(device: str) -> Iterator[None]:
+    """Autocast has had its say, and checkpointing must not take a block's graph for the model's."""
+    with contextlib.ExitStack() as stack:
+        if torch.amp.is_autocast_available(device):
+            stack.enter_context(torch.autocast(device, enabled=False))
+        hooks = torch.autograd.graph.saved_tensors_hooks(torch.Tensor.detach, lambda tensor: tensor)
+        stack.enter_context(hooks)
+        yield

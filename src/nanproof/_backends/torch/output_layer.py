@@ -1,0 +1,121 @@
+"""The output layer's route from eager torch, and its place in autograd."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+
+from nanproof._backends.torch import chunks, internals, tensors
+from nanproof._backends.torch.operations import is_distributed
+from nanproof._backends.torch.shards import Shards, Whole
+from nanproof._core import routes
+from nanproof._core.backend import Backend
+from nanproof._core.op import Task
+from nanproof._core.typing import Array, ArrayLike
+from nanproof._formulas.projection import EMPTY, Layer
+
+
+def run(backend: Backend, task: Task, arrays: Sequence[ArrayLike]) -> routes.Outcome:
+    if internals.is_traced():
+        return tensors.TRACED
+    given = tensors.tensors_in(arrays)
+    if not (all(map(tensors.is_whole, given)) or all(map(is_distributed, given))):
+        return tensors.NOT_PLAIN
+    if not (arrays[0].numel() and arrays[1].numel()):
+        return EMPTY
+    if tensors.needs_backward(arrays):
+        return _attach(backend, task, *arrays), "chunked", 0
+    return forward(task, arrays, ())[0], "chunked", 0
+
+
+def _held(task: Task, arrays: Sequence[ArrayLike]) -> Whole:
+    return (Shards if is_distributed(arrays[0]) else Whole)(task, Layer(*arrays))
+
+
+def works_ahead(layer: Layer) -> bool:
+    """Whether the forward pass makes the gradients, which saves making the products again.
+
+    Not in float16, where they would underflow without the loss scaler's factor.
+    """
+    return layer.shares is not None and chunks.slope_dtype(layer.weight) != torch.float16
+
+
+def forward(task: Task, arrays: Sequence[ArrayLike], wanted: Sequence[int]) -> list[Array]:
+    """The result. If it works ahead, then the seeds that it took, and the `wanted` gradients."""
+    held = _held(task, arrays)
+    if not (wanted and works_ahead(held.local)):
+        return [held.result(held.sweep()[0])]
+    shares: Array = held.local.shares
+    seeds = (shares / shares.max()).nan_to_num_(0) if len(shares) else shares.clone()
+    scores, found = held.sweep([Layer._fields[i] for i in wanted], seeds)
+    return [held.result(scores), seeds.masked_fill_(scores.isinf(), 0), *found.values()]
+
+
+def backward(
+    task: Task,
+    arrays: Sequence[ArrayLike],
+    wanted: Sequence[int],
+    incoming: Array,
+    ahead: Sequence[Array],
+) -> list[Array]:
+    """The `wanted` gradients. What `forward` made `ahead`, if anything, is used up."""
+    held, names = _held(task, arrays), [Layer._fields[i] for i in wanted]
+    seeds = held.seeds(incoming)
+    factor = _factor(held, seeds, ahead[0]) if ahead else None
+    if factor is None:
+        found = list(held.sweep(names, seeds)[1].values())
+    else:
+        found = [gradient.mul_(factor) for gradient in ahead[1:]]
+        if names[0] == "hidden":  # the factor may have overflowed
+            found[0].masked_fill_(~held.local.counts, 0)  # type: ignore[operator]
+    return [held.gradient(name, gradient) for name, gradient in zip(names, found, strict=True)]
+
+
+def _factor(held: Whole, seeds: Array, guessed: Array) -> Array | None:
+    """What turns the `guessed` seeds into the true ones; None if nothing does."""
+    if not len(seeds):
+        return seeds.new_zeros(())
+    place = guessed.argmax(0, keepdim=True)
+    largest = guessed.gather(0, place).squeeze()
+    factor = (seeds.gather(0, place).squeeze() / largest).masked_fill_(largest == 0, 0)
+    # A row whose weighted loss overflows passes nothing back. Ranks have to agree, so they go on.
+    if type(held) is Whole and chunks.may_read(seeds, held.settings):
+        return None if ((seeds == 0) & (guessed > 0)).any() else factor
+    return factor
+
+
+class _InChunks(torch.autograd.Function):  # type: ignore[misc]
+    @staticmethod
+    def forward(ctx: Any, backend: Backend, task: Task, *arrays: ArrayLike) -> Array:
+        ctx.backend, ctx.task = backend, task
+        ctx.wanted = tensors.wanted_in(ctx.needs_input_grad[2:])
+        tensors.save(ctx, arrays)
+        result, *ctx.ahead = forward(task, arrays, ctx.wanted)
+        return result
+
+    @staticmethod
+    def backward(ctx: Any, incoming: Array) -> tuple[Array | None, ...]:
+        arrays = tensors.saved(ctx)
+        arguments = ctx, ctx.task, arrays, ctx.wanted, incoming
+        found = routes.choose("backward", (_gradients,), _by_formula, *arguments)
+        return None, None, *tensors.in_place_of(ctx.wanted, found, len(arrays))
+
+
+_attach = internals.bare_apply(_InChunks)
+
+
+def _gradients(
+    ctx: Any, task: Task, arrays: list[ArrayLike], wanted: tuple[int, ...], incoming: Array
+) -> routes.Outcome:
+    if torch.is_grad_enabled():
+        return tensors.AGAIN
+    if torch.compiler.is_compiling() or internals.is_traced():
+        return tensors.TRACED
+    if not (tensors.is_whole(incoming) or is_distributed(incoming)):
+        return tensors.NOT_PLAIN
+    ahead, ctx.ahead = ctx.ahead, ()  # a second backward pass makes the products again
+    return backward(task, arrays, wanted, incoming, ahead), "chunked", 0
+
+
+def _by_formula(ctx: Any, *arguments: Any) -> list[Array]:
+    return tensors.formula_gradients(ctx.backend.evaluate, *arguments)

@@ -1,0 +1,95 @@
+"""What the output layer's formula and its chunked routes share.
+
+An output layer multiplies rows of `hidden` by `weight`, and *scores* each row of those products. No
+score depends on another row, so a route may make the products of a few rows at a time.
+"""
+
+import functools
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+from nanproof._core.backend import Backend
+from nanproof._core.op import Op
+from nanproof._core.typing import Array
+from nanproof._formulas.guards import with_value
+
+EMPTY = "an array is empty"
+ROW_FIELDS = ("hidden", "index", "counts", "temperature", "shares")
+
+_FEWEST_ROWS, _MOST_ROWS, _FEWEST_ENTRIES = 128, 1024, 2**22
+
+
+class Layer(NamedTuple):
+    """An output layer's arrays. Those in `ROW_FIELDS` have the same leading axes, and one more."""
+
+    hidden: Array
+    weight: Array  # in the dtype of `hidden`
+    bias: Array | None
+    smoothing: Array | None
+    index: Array  # type: ignore[assignment]
+    counts: Array | None  # false in a row that is left out, whose scores are 0
+    temperature: Array | None
+    # Given if the scores only go into one sum, and in proportion to their weights in it. That fixes
+    # the gradient but for a factor, so a route may make it while it has the products at hand.
+    shares: Array | None
+
+    def with_rows(self, change: Callable[[Array], Array]) -> "Layer":
+        """The layer, with `change` applied to each array that has a part for every row."""
+        rows = {name: getattr(self, name) for name in ROW_FIELDS}
+        return self._replace(**{name: change(x) for name, x in rows.items() if x is not None})
+
+    def at(self, rows: Any) -> "Layer":
+        return self.with_rows(lambda x: x[rows])
+
+
+class Settings(NamedTuple):
+    """An output layer's options."""
+
+    softcap: float | None
+    smoothing: float  # unless the layer has an array for it
+    entropy: bool
+    chunk_size: int | None
+    may_wait: bool  # for the device, to learn which rows count
+
+    @property
+    def width(self) -> int:
+        """The number of scores in a row."""
+        return 2 if self.entropy else 1
+
+    def rows_in_a_chunk(self, classes: int | None, features: int | None) -> int:
+        """With about as many rows as features, reading the weight costs little beside the product.
+
+        The products then take about the weight's memory. A power of two divides most batches.
+        """
+        if self.chunk_size is not None:
+            return self.chunk_size
+        rows = min(max(features or 0, _FEWEST_ROWS), _MOST_ROWS)
+        return 1 << (max(rows, _FEWEST_ENTRIES // (classes or _FEWEST_ENTRIES)).bit_length() - 1)
+
+
+Score = Callable[[Backend, Array, Layer, Settings], Array]
+
+
+class LayerOp(Op):
+    """An output layer, declared by how it scores its products. Its one option is the `Settings`."""
+
+    def __init__(self, score: Score) -> None:
+        @functools.wraps(score)
+        def formula(backend: Backend, *arguments: Any) -> Array:
+            layer = Layer(*arguments[:-1])
+            return score(backend, _products(backend, layer), layer, arguments[-1])
+
+        super().__init__(formula, "other", native=lambda backend: backend.in_chunks)
+        self.score = score
+
+
+def finite_part(backend: Backend, x: Array) -> Array:
+    """For the products that make gradients, where a slope of 0 would not hide a NaN or infinity."""
+    return backend.xp.where(backend.xp.isfinite(x), x, 0.0)
+
+
+def _products(backend: Backend, layer: Layer) -> Array:
+    xp, hidden, weight = backend.xp, layer.hidden, backend.xp.matrix_transpose(layer.weight)
+    value = backend.matmul(backend.stop_gradient(hidden), backend.stop_gradient(weight))
+    finite = backend.matmul(finite_part(backend, hidden), finite_part(backend, weight))
+    return xp.where(xp.isinf(value), value, with_value(backend, value, finite))
