@@ -8,7 +8,7 @@ import pytest
 from numpy.testing import assert_array_equal
 
 import nanproof as nf
-from frameworks import normal
+from frameworks import FRAMEWORKS, normal
 
 ROTATIONS = (13, 15, 26, 6, 17, 29, 16, 24)
 
@@ -26,12 +26,12 @@ def threefry(key, counter):
     return a, b
 
 
-def documented_draw(weights, seed, row, draw):
+def documented_draw(weights, seed, row, draw, step=0):
     """The algorithm of docs/sampling.md, with replacement."""
     levels = max(1, math.ceil(math.log(len(weights), 16)))
     start = 0
     for level in reversed(range(levels)):
-        word = threefry((0, seed), (row, 4 * draw + level // 2))[level % 2]
+        word = threefry((step, seed), (row, 4 * draw + level // 2))[level % 2]
         size = 16**level
         sums = np.cumsum([weights[start + n * size :][:size].sum() for n in range(16)])
         start += size * int(np.argmax(sums > ((word >> 9) + 0.5) / 2**23 * sums[-1]))
@@ -63,6 +63,56 @@ def test_draws_are_those_of_the_documented_algorithms(fw, seed, classes):
     assert_array_equal(
         fw.numpy(draws).reshape(6, 4), [documented_order(r, seed, n)[:4] for n, r in rows]
     )
+
+
+@pytest.mark.usefixtures("route")
+def test_the_step_is_the_first_word_and_a_row_with_its_own_seed_is_row_0(fw):
+    p, seeds, steps = abs(normal(3, 40)), [[4], [4], [9]], [[0], [1], [2**31 - 1]]
+    draws = nf.sample_probs(fw.array(p), seed=fw.array(seeds), step=steps, num_samples=6)
+    rows = zip(p.astype(float), seeds, steps, strict=True)
+    expected = [
+        [documented_draw(w, *seed, 0, d, *step) for d in range(6)] for w, seed, step in rows
+    ]
+    assert fw.numpy(draws).tolist() == expected
+    draws = nf.sample_probs(fw.array(p), seed=4, step=5)
+    assert fw.numpy(draws).tolist() == [documented_draw(p[n], 4, n, 0, 5) for n in range(3)]
+
+
+@pytest.mark.parametrize("fw", ["jax", "tensorflow"], indirect=True)
+def test_a_key_of_two_words_wraps_around_with_the_step(fw):
+    p = abs(normal(20, 9))
+    key = fw.array([2**32 - 1, 7], "uint32") if fw.name == "jax" else fw.array([-1, 7], "int32")
+    for seed in [key] if fw.name == "jax" else [key, (-1, 7), [key[0], 7]]:
+        draws = nf.sample_probs(fw.array(p), seed=seed, step=3)
+        assert fw.numpy(draws).tolist() == [documented_draw(p[n], 7, n, 0, 2) for n in range(20)]
+
+
+def test_jax_keys_may_differ_by_row():
+    jax, x = pytest.importorskip("jax"), normal(3, 50)
+    for kind in ("threefry2x32", "rbg"):
+        keys = jax.random.split(jax.random.key(1, impl=kind), (3, 1))
+        alone = [
+            nf.sample(row, seed=key[0], num_samples=9) for row, key in zip(x, keys, strict=True)
+        ]
+        assert_array_equal(nf.sample(x, seed=keys, num_samples=9), alone)
+
+
+@pytest.mark.parametrize("fw", ["numpy", "torch", "tensorflow"], indirect=True)
+def test_a_generator_is_a_seed_that_moves_on(fw):
+    make = {
+        "numpy": lambda: np.random.default_rng(0),
+        "torch": lambda: fw.module.Generator().manual_seed(0),
+        "tensorflow": lambda: fw.module.random.Generator.from_seed(0),
+    }[fw.name]
+    x = fw.array(normal(50, 9))
+    runs = [
+        [fw.numpy(nf.sample(x, seed=generator, step=1)).tolist() for _ in range(2)]
+        for generator in (make(), make())
+    ]
+    assert runs[0] == runs[1]
+    assert runs[0][0] != runs[0][1]
+    with pytest.raises(TypeError, match=f"{fw.name} generator, but the arrays are jax"):
+        nf.sample(FRAMEWORKS["jax"]().array([0.0]), seed=make())
 
 
 @pytest.mark.parametrize("replacement", [True, False])

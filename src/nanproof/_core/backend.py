@@ -332,10 +332,12 @@ class Backend:
         """`result`, in compiled code that fails where `flag` is false, if the framework can."""
         return result
 
-    def fresh_key(self, like: Array) -> Array:
-        """Two random words from the framework's global generator."""
-        return self.from_numpy(np.random.randint(2**32, size=2, dtype=np.uint32), like)  # noqa: NPY002
+    def fresh_key(self, like: Array, generator: Any) -> Array:
+        """Two random words from one of the framework's generators; None is its global one."""
+        source = np.random if generator is None else generator
+        draw = source.integers if isinstance(source, np.random.Generator) else source.randint
+        return self.from_numpy(draw(2**32, size=2, dtype=np.uint32), like)
 
-    def key_words(self, seed: Array) -> Array | None:
-        """The two words of one of the framework's own random keys; None for any other array."""
+    def key_words(self, seed: ArrayLike) -> Array | None:
+        """The framework's own random keys, each as two words on a last axis; else None."""
         return None

@@ -26,7 +26,8 @@ def random_words(backend: Backend, key: Key, row: Array, position: Array) -> tup
         return left | xp.bitwise_right_shift(word, 32 - distance)
 
     counter = backend.cast(row, backend.word_dtype), backend.cast(position, backend.word_dtype)
-    key_0, key_1 = (backend.flatten(backend.cast(word, backend.word_dtype)) for word in key)
+    # With an axis, NumPy does not warn that a sum wraps around.
+    key_0, key_1 = (backend.with_leading_axes(backend.cast(w, backend.word_dtype), 1) for w in key)
     return threefry(key_0, key_1, *counter, wrap, rotate)
 
 
@@ -39,12 +40,18 @@ def descend(backend: Backend, weights: Array, key: Key, row: Array, draw: Array)
     """Walk down a tree of sums, choosing a child by its weight at each level."""
     xp, dtype = backend.xp, backend.dtype_of(weights)
     like = backend.broadcast_pair(row, draw)[0]
+    key_0, key_1 = (
+        word
+        if backend.shape(word) == ()
+        else xp.reshape(backend.broadcast_pair(word, row)[0], (-1, 1, 1))
+        for word in key
+    )
     row = xp.reshape(row, (-1,))
     rows, count = backend.length(row), backend.length(draw)
     levels = _tree(backend, xp.reshape(weights, (rows, backend.length(weights))), rows)
 
     position = draw[:, None] * WORD_PAIRS + backend.arange((len(levels) + 1) // 2, draw)
-    words = random_words(backend, key, row[:, None, None], position)
+    words = random_words(backend, (key_0, key_1), row[:, None, None], position)
     child = backend.arange(FAN_OUT, draw)
     node = xp.zeros_like(xp.reshape(like, (rows, count, 1)))
     for depth in range(len(levels) - 1, -1, -1):

@@ -2,6 +2,8 @@
 
 import math
 
+import numpy as np
+
 from nanproof._calls.arguments import (
     Arguments,
     check_axis,
@@ -10,14 +12,18 @@ from nanproof._calls.arguments import (
     plain_operands,
 )
 from nanproof._calls.dispatch import public
-from nanproof._core.backend import Backend
-from nanproof._core.draws import HAS_NAN
-from nanproof._core.dtypes import working
+from nanproof._core.backend import Backend, is_python_number
+from nanproof._core.draws import HAS_NAN, filters_in_range
+from nanproof._core.dtypes import FLOATS, SMALLEST_NORMAL, working
+from nanproof._core.host import host_array
 from nanproof._core.op import Task, op
-from nanproof._core.typing import Array, ArrayT, Input
+from nanproof._core.typing import Array, ArrayLike, ArrayT, Input
 from nanproof._formulas.categorical import Categorical
 from nanproof._formulas.guards import stop_at_infinity
+from nanproof._functions.seeds import Rows, check_integers, is_host_array
 from nanproof._kernels.cpu.sampling import plan_last_kept
+
+_MOST_CLASSES = 2**31 - 1
 
 
 @public
@@ -25,30 +31,38 @@ def filter_logits(
     logits: Input[ArrayT],
     axis: int = -1,
     *,
-    top_k: int | None = None,
-    top_p: float | None = None,
-    min_p: float | None = None,
+    where: ArrayLike = None,
+    temperature: ArrayLike = 1.0,
+    top_k: ArrayLike = None,
+    top_p: ArrayLike = None,
+    min_p: ArrayLike = None,
 ) -> ArrayT:
     """Set the logits that the filters remove to `-inf`, and leave the others as they are.
 
     The filters apply in the order below, each to the survivors of the last, renormalised. None
-    turns one off. Ties go to the lower index.
+    turns one off. Ties go to the lower index. `temperature` and the three filters may differ by
+    row: an array has the rank of `logits` and size 1 along `axis`, and a bad entry makes its row NaN.
 
     Parameters
     ----------
     logits : array_like
     axis : int
-    top_k : int, optional
-        Keep at most this many classes.
-    top_p : float, optional
+    where : array_like of bool, optional
+        Broadcasts to `logits`. A class where it is false is removed, and may hold anything.
+    temperature : number or array_like
+        That of the probabilities which `top_p` and `min_p` see. At 0 only the largest logits stay.
+        The result is not divided by it, so pass it on to `softmax` or `sample`.
+    top_k : int or array_like, optional
+        Keep at most this many classes; 0 keeps all.
+    top_p : float or array_like, optional
         Keep the smallest set whose probability reaches this, and at least one class.
-    min_p : float, optional
+    min_p : float or array_like, optional
         Keep the classes with at least this share of the largest probability.
 
     Returns
     -------
     array
-        Of the shape and dtype of `logits`. A row that holds a NaN is NaN throughout.
+        Of the shape and dtype of `logits`. A row that holds a NaN is NaN wherever `where` is true.
 
     References
     ----------
@@ -61,28 +75,85 @@ def filter_logits(
     array([  1.,   3., -inf, -inf])
     """
     x: Array = logits
-    if plain := plain_operands([x]):
-        backend, dtype = plain
+    filters = {"top_k": top_k, "top_p": top_p, "min_p": min_p}
+    # The commonest call needs few checks, and on small arrays they are most of its cost.
+    simple = where is None and type(temperature) is float and temperature == 1
+    simple = simple and all(value is None or is_python_number(value) for value in filters.values())
+    if simple and (plain := plain_operands([x])):
+        (backend, dtype), axis = plain, check_axis(axis, plain[0].shape(x))
+        options = [None, None, *[_checked_number(*pair) for pair in filters.items()]]
     else:
-        given = Arguments({"logits": logits})
+        given = Arguments({"logits": logits}, where=where, temperature=temperature, **filters)
         backend, dtype, x = given.backend, given.dtype, given.floats("logits")
-    shape = backend.shape(x)
-    axis, rows = check_axis(axis, shape), backend.flatten(x) if shape == () else x
-    task = Task(_last_kept, working(dtype), axis, index_dtype=backend.index_dtype())
-    last = backend.run(task, [backend.stop_gradient(rows), *checked_filters(top_k, top_p, min_p)])
-    kept = backend.run(Task(_filter_logits, dtype, axis), [rows, last])
-    result: ArrayT = backend.finish(backend.reshape_like(kept, x) if shape == () else kept)
+        axis = check_axis(axis, given.shape(x))
+        options = checked_options(given, x, axis, filters)
+    result: ArrayT = backend.finish(filtered(backend, x, axis, options, dtype))
     return result
 
 
-def checked_filters(
-    top_k: int | None, top_p: float | None, min_p: float | None
-) -> list[float | None]:
-    """`top_k`, the share that `top_p` may drop, and `min_p`; None for one that removes nothing."""
-    count = None if top_k is None else min(check_integer("top_k", top_k, 1), 2**31 - 1)
-    tail = 0.0 if top_p is None else 1 - check_number("top_p", top_p, 0, 1)
-    floor = 0.0 if min_p is None else check_number("min_p", min_p, 0, 1)
-    return [count, tail if tail else None, floor if floor else None]
+def filtered(backend: Backend, x: Array, axis: int, options: list[ArrayLike], dtype: str) -> Array:
+    """`filter_logits`, given what `checked_options` returns."""
+    is_scalar = backend.shape(x) == ()
+    rows = backend.flatten(x) if is_scalar else x
+    arrays = [constant(backend, array) for array in (rows, *options)]
+    task = Task(_last_kept, working(dtype), axis, index_dtype=backend.index_dtype())
+    kept = backend.run(
+        Task(_filter_logits, dtype, axis), [rows, options[0], backend.run(task, arrays)]
+    )
+    return backend.reshape_like(kept, x) if is_scalar else kept
+
+
+def constant(backend: Backend, value: ArrayLike) -> ArrayLike:
+    if value is None or is_python_number(value) or backend.dtype_of(value) not in FLOATS:
+        return value
+    return backend.stop_gradient(value)
+
+
+def checked_options(
+    given: Arguments, x: Array, axis: int, filters: dict[str, ArrayLike]
+) -> list[ArrayLike]:
+    """The mask, the temperature, `top_k`, the share that `top_p` may drop, and `min_p`.
+
+    One that is known to do nothing is None.
+    """
+    shape = given.shape(x)
+    options = [given.mask(shape), given.temperature(shape, (axis,))]
+    for name, value in filters.items():
+        if given.native(name) is None and not is_host_array(given, name, value):
+            options.append(
+                _checked_number(name, value[()] if isinstance(value, np.ndarray) else value)
+            )
+        else:
+            Rows(shape, axis).check(name, given.form(name)[0])
+            options.append(_by_row(given, name, value, x))
+    return options
+
+
+def _checked_number(name: str, value: ArrayLike) -> float | None:
+    if value is None:
+        return None
+    if name == "top_k":
+        count = min(check_integer(name, value, 0), _MOST_CLASSES)
+        return count if count else None
+    share = check_number(name, value, 0, 1)
+    share = 1 - share if name == "top_p" else share
+    return share if share else None
+
+
+def _by_row(given: Arguments, name: str, value: ArrayLike, like: Array) -> Array:
+    backend = given.backend
+    if name == "top_k":
+        check_integers(name, given.form(name)[1])
+        return backend.cast(given.array(name), backend.index_dtype())
+    if name == "min_p":
+        return given.floats(name)
+    # Taken from 1 before it is rounded, as a number is.
+    if given.is_on_host(name):
+        return backend.from_host(
+            name, 1.0 - host_array(name, value).astype(float), given.working, like
+        )
+    top_p = given.floats(name)
+    return 1.0 - backend.cast(top_p, working(backend.dtype_of(top_p)))
 
 
 def survivors(
@@ -101,15 +172,22 @@ def survivors(
     logits = xp.where(xp.isnan(logits), -math.inf, logits)
     order = xp.argsort(logits, axis=-1, descending=True, stable=True)
     position = backend.arange(backend.length(logits), logits)
-    kept = position >= 0 if top_k is None else position < top_k
+    kept = position >= 0 if top_k is None else (position < top_k) | xp.equal(top_k, 0)
     if tail is not None:
         ranked = xp.where(kept, backend.take(weights, order), 0.0)
         total = backend.sum(ranked)
-        kept = kept & (_sums_to_end(backend, ranked, total) > tail * total)
+        kept = kept & ((_sums_to_end(backend, ranked, total) > tail * total) | (tail <= 0))
+    kept = backend.broadcast_pair(kept, logits)[0]
     count = xp.sum(backend.cast(kept, backend.index_dtype()), axis=-1, keepdims=True)
     at_last = backend.one_at(xp.where(count > 0, count - 1, 0), logits)
     last = xp.sum(xp.where(at_last, order, 0), axis=-1, keepdims=True)
     return keep & _ranks_up_to(backend, logits, last)
+
+
+def is_spoilt(rows: Categorical, *filters: Array | None) -> Array:
+    """True in a row that holds a NaN, or has a bad option."""
+    sound = filters_in_range(*filters)
+    return rows.has_nan() if sound is None else rows.has_nan() | ~sound
 
 
 def _ranks_up_to(backend: Backend, logits: Array, last: Array) -> Array:
@@ -130,20 +208,30 @@ def _sums_to_end(backend: Backend, weights: Array, total: Array) -> Array:
 
 @op("reduction", planner=plan_last_kept)
 def _last_kept(
-    backend: Backend, logits: Array, top_k: Array | None, tail: Array | None, min_p: Array | None
+    backend: Backend,
+    logits: Array,
+    mask: Array | None,
+    temperature: Array | None,
+    *filters: Array | None,
 ) -> Array:
     """The lowest-ranked class that stays, or `HAS_NAN`. Any will do in a row with no live class."""
-    xp, rows = backend.xp, Categorical(backend, logits, None)
-    keep = survivors(backend, logits, rows.weights(), top_k, tail, min_p)
+    xp = backend.xp
+    logits = logits if mask is None else xp.where(mask, logits, -math.inf)
+    rows = Categorical(backend, logits, None, temperature)
+    keep = survivors(backend, logits, rows.weights(), *filters)
+    if temperature is not None:
+        keep = keep & ~(rows.dead & (temperature < SMALLEST_NORMAL[backend.dtype_of(logits)]))
     cutoff = -backend.max(xp.where(keep, -logits, -math.inf))
     position = backend.arange(backend.length(logits), logits)
     tied = xp.where(keep & xp.equal(logits, cutoff), position, 0)
-    return xp.where(rows.has_nan(), HAS_NAN, backend.max(tied))
+    return xp.where(is_spoilt(rows, *filters), HAS_NAN, backend.max(tied))
 
 
 @op("row")
-def _filter_logits(backend: Backend, logits: Array, last: Array) -> Array:
+def _filter_logits(backend: Backend, logits: Array, mask: Array | None, last: Array) -> Array:
     xp = backend.xp
+    logits = logits if mask is None else xp.where(mask, logits, -math.inf)
     keep = _ranks_up_to(backend, backend.stop_gradient(logits), xp.where(last < 0, 0, last))
     kept = xp.where(keep, stop_at_infinity(backend, logits), -math.inf)
-    return xp.where(xp.equal(last, HAS_NAN), math.nan, kept)
+    spoilt = xp.equal(last, HAS_NAN)
+    return xp.where(spoilt if mask is None else spoilt & mask, math.nan, kept)

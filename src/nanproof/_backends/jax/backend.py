@@ -87,18 +87,23 @@ class JaxBackend(Backend):
         checkify.debug_check(flag, message.replace("{", "{{").replace("}", "}}"))
         return result
 
-    def fresh_key(self, like: Array) -> Array:
+    def fresh_key(self, like: Array, generator: Any) -> Array:
         raise ValueError(
             "`seed` is None, but JAX has no global generator; pass an integer or a jax.random key."
         )
 
-    def key_words(self, seed: Array) -> Array | None:
+    def key_words(self, seed: ArrayLike) -> Array | None:
+        if not isinstance(seed, jax.Array):
+            return None
         if not jnp.issubdtype(seed.dtype, jax.dtypes.prng_key):
-            return seed if seed.shape == (2,) and seed.dtype == jnp.uint32 else None
-        if seed.shape != ():
-            raise ValueError(f"`seed` holds keys of shape {seed.shape}; pass one key, or use vmap.")
+            is_key = seed.dtype == jnp.uint32 and seed.shape[-2:] in ((2,), (1, 2))
+            return seed if is_key else None
         words = jax.random.key_data(seed)
-        return words if words.shape == (2,) else jax.random.bits(seed, (2,), jnp.uint32)
+        if words.shape[-1] == 2:
+            return words
+        # Under vmap, some kinds of key draw from the first of the batch alone.
+        words = jax.lax.map(lambda key: jax.random.bits(key, (2,), jnp.uint32), seed.reshape(-1))
+        return words.reshape(*seed.shape, 2)
 
 
 JAX = JaxBackend()

@@ -10,8 +10,8 @@ from nanproof._backends.tensorflow import internals
 from nanproof._backends.tensorflow import namespace as tensorflow_namespace
 from nanproof._backends.tensorflow.namespace._indexing import take_from_rows
 from nanproof._core.backend import Backend
-from nanproof._core.dtypes import FLOATS
-from nanproof._core.host import refuse
+from nanproof._core.dtypes import FLOATS, INTEGERS
+from nanproof._core.host import host_array, refuse
 from nanproof._core.op import Task
 from nanproof._core.typing import Array, ArrayLike, Shape
 
@@ -128,5 +128,15 @@ class TensorFlowOperations(Backend):
         with tf.control_dependencies([tf.debugging.Assert(flag, [message])]):
             return tf.identity(result)
 
-    def fresh_key(self, like: Array) -> Array:
-        return tf.cast(tf.random.uniform((2,), 0, 2**32, tf.int64), tf.uint32)
+    def fresh_key(self, like: Array, generator: Any) -> Array:
+        source = tf.random if generator is None else generator
+        return tf.cast(source.uniform((2,), 0, 2**32, tf.int64), tf.uint32)
+
+    def key_words(self, seed: ArrayLike) -> Array | None:
+        """The seed of a stateless operation. No array of seeds by row has its shape."""
+        if isinstance(seed, list | tuple) and any(map(tf.is_tensor, seed)):
+            seed = tf.stack([tf.cast(word, tf.int64) for word in seed])
+        words = seed if tf.is_tensor(seed) else host_array("seed", seed)
+        if tf.TensorShape(words.shape) != (2,) or words.dtype.name not in INTEGERS:
+            return None
+        return tf.cast(tf.bitwise.bitwise_and(tf.cast(words, tf.int64), 2**32 - 1), tf.uint32)

@@ -208,5 +208,8 @@ class TorchOperations(Backend):
         internals.assert_async(flag, message)
         return result
 
-    def fresh_key(self, like: Array) -> Array:
-        return _beside(torch.randint(2**32, (2,), device=like.device), like)
+    def fresh_key(self, like: Array, generator: Any) -> Array:
+        if generator is None:
+            return _beside(torch.randint(2**32, (2,), device=like.device), like)
+        words = torch.randint(2**32, (2,), generator=generator, device=generator.device)
+        return _beside(words.to(like.device), like)

@@ -3,7 +3,9 @@
 Classes rank by falling key, then by falling tie-breaker, then by rising index.
 """
 
+import functools
 import math
+from typing import Any
 
 import numpy as np
 
@@ -11,6 +13,8 @@ from nanproof._kernels.cpu.pointers import Pointer, native
 
 # Logits that are passed over at once if none can reach the top k.
 _SCANNED = 32
+# A range of weights is halved until so few classes lie in it, but no more often than this.
+_FEW_CLASSES, _HALVINGS = 512, 16
 
 
 @native
@@ -107,6 +111,61 @@ def without_the_lightest(
         heavy += not weights[n] < light
         allowance -= weights[n] if weights[n] < light else 0.0
     return heavy, allowance if allowance > 0 else 0.0
+
+
+@functools.partial(native, fastmath={"reassoc"})  # so that the sum is vectorised
+def lighter_than(weights: Pointer, length: int, limit: Any) -> tuple[float, int]:
+    """The total weight and the number of the classes under a limit. A NaN counts as under."""
+    total, count = 0.0, 0
+    for n in range(length):
+        is_lighter = not weights[n] >= limit
+        total += np.float64(weights[n]) if is_lighter else 0.0
+        count += is_lighter
+    return total, count
+
+
+@native
+def near_the_cut(
+    weights: Pointer, length: int, allowance: float, bounds: Pointer, order: Pointer
+) -> tuple[int, float]:
+    """As `without_the_lightest`, for a whole row, of which it leaves out the heaviest too.
+
+    It bisects by passes that are vectorised, and so cost far less than ranking does. `bounds` is
+    room for three weights.
+    """
+    bounds[0], bounds[1] = min(allowance / length, 0.5), 2
+    dropped, fewer, more = -1.0, 0, length
+    for _ in range(_HALVINGS):
+        if more - fewer <= _FEW_CLASSES:
+            break
+        bounds[2] = math.sqrt(bounds[0]) * math.sqrt(bounds[1])
+        total, count = lighter_than(weights, length, bounds[2])
+        if total > allowance or count == length:
+            bounds[1], more = bounds[2], count
+        else:
+            bounds[0], fewer, dropped = bounds[2], count, total
+    low, high, count = bounds[0], bounds[1], 0
+    if dropped < 0:
+        dropped = lighter_than(weights, length, low)[0]
+    for start in range(0, length, _SCANNED):
+        stop, reached = start + _SCANNED, 1
+        if stop <= length:
+            reached = 0
+            for i in range(_SCANNED):
+                reached |= (weights[start + i] >= low) & (weights[start + i] < high)
+        for i in range(start, (stop if stop < length else length) if reached else start):
+            order[count] = i
+            count += (weights[i] >= low) & (weights[i] < high)
+    return count, max(allowance - dropped, 0.0)
+
+
+@native
+def clear_after(last: int, min_p: Any, length: int, logits: Pointer, weights: Pointer) -> None:
+    """Zero the weights under `min_p`, and of the classes that rank after `last` if it is one."""
+    cutoff = logits[max(last, 0)]
+    for n in range(length):
+        after = (last >= 0) & ((logits[n] < cutoff) | ((logits[n] == cutoff) & (n > last)))
+        weights[n] = np.float32(0) if after | (weights[n] < min_p) else weights[n]
 
 
 @native

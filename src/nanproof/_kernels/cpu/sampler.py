@@ -40,6 +40,7 @@ _RANKING_COST = 4
 _ONES: Any = np.int64(0)
 _WEIGHED: Any = np.int64(1)
 _NAN_ROW: Any = np.int64(-1)
+_NO_CUT: Any = np.int64(-1)
 
 
 def write_sampler_job(request: Sampling, inputs: Sequence[Layout]) -> list[int]:
@@ -58,19 +59,18 @@ def write_sampler_job(request: Sampling, inputs: Sequence[Layout]) -> list[int]:
 
 
 class _Lists(NamedTuple):
-    """A thread's lists of the classes that are left in a row, and the job that weighs them."""
+    """A thread's lists of the classes that are left in a row."""
 
     classes: Pointer
     logits: Pointer
     weights: Pointer
     order: Pointer
-    weigh: int
 
 
 @inlined
 def _top_k(row: Pointer, length: int, top_k: int, lists: _Lists) -> int:
     """Fill the lists, in the order of the classes. Returns their length, or -1 for a NaN row."""
-    classes, logits, weights, order, _ = lists
+    classes, logits, weights, order = lists
     # The k-th largest of the maxima of some groups is a floor that k logits reach.
     groups, floor = (2 * top_k + 63) & -64, -math.inf
     if 4 * groups <= length:
@@ -86,11 +86,36 @@ def _top_k(row: Pointer, length: int, top_k: int, lists: _Lists) -> int:
 
 
 @inlined
+def _weigh(weigh: int, logits: int, weights: int, count: int) -> None:
+    """Run the weighing job from one address to another."""
+    fields = words(weigh)
+    fields[_WEIGHED_LOGITS], fields[_WEIGHTS] = logits, weights
+    fields[job.NEXT_CLAIM], fields[job.LENGTH] = 0, count
+    call(fields[job.KERNEL], weigh, 0, 0, 0)
+
+
+@inlined
+def _filter_in_place(
+    logits: Pointer, weights: Pointer, length: int, tail: Any, min_p: Any, lists: _Lists
+) -> None:
+    """Zero the weights that `top_p` and `min_p` remove from a whole row."""
+    last = _NO_CUT
+    if tail > 0:
+        lists.weights[0] = math.inf  # to have it in the row's own dtype
+        allowance = tail * ranking.lighter_than(weights, length, lists.weights[0])[0]
+        if allowance > 0:  # else the row is empty or NaN
+            near, left = ranking.near_the_cut(
+                weights, length, allowance, lists.weights, lists.order
+            )
+            last = ranking.last_kept(lists.order, near, logits, logits, weights, left, _WEIGHED)
+    if tail > 0 or min_p > 0:
+        ranking.clear_after(last, min_p, length, logits, weights)
+
+
+@inlined
 def _by_weight(count: int, tail: Any, min_p: Any, lists: _Lists) -> int:
-    """Weigh the classes in the lists, and drop those that `top_p` and `min_p` remove."""
-    classes, logits, weights, order, weigh = lists
-    words(weigh)[job.NEXT_CLAIM], words(weigh)[job.LENGTH] = 0, count
-    call(words(weigh)[job.KERNEL], weigh, 0, 0, 0)
+    """Drop from the lists, which are weighed, the classes that `top_p` and `min_p` remove."""
+    classes, logits, weights, order = lists
     if not (tail > 0 or min_p > 0):
         return count
     if tail > 0:
@@ -142,10 +167,7 @@ def _kernel(dtype: str, index_dtype: str, ranked: bool, replacement: bool, drawi
                 pointer(arrays + sampling.LOGITS * step, real(0)),
                 pointer(arrays + sampling.WEIGHTS * step, real(0)),
                 pointer(arrays + sampling.ORDER * step, np.int32(0)),
-                weigh,
             )
-            words(weigh)[_WEIGHED_LOGITS] = arrays + sampling.LOGITS * step
-            words(weigh)[_WEIGHTS] = arrays + sampling.WEIGHTS * step
         if replacement:
             tree, starts = pointer(arrays, real(0)), words(on_stack(2 * WORD_PAIRS + 1))
             starts[0] = sampling.TREE * step // size
@@ -154,6 +176,7 @@ def _kernel(dtype: str, index_dtype: str, ranked: bool, replacement: bool, drawi
                 tree[i] = 0
 
         tile = stop = 0
+        is_whole = False  # whether the tree holds all of a row, and not some classes among zeros
         while True:
             if tile == stop:
                 tile = fetch_and_add(address, shared[job.CHUNK])
@@ -166,24 +189,37 @@ def _kernel(dtype: str, index_dtype: str, ranked: bool, replacement: bool, drawi
                 floats, whole = pointer(options + i * size, real(0)), words(options + i * 8)
                 temperature = floats[0]
                 key_0, key_1 = whole[sampling.KEY_0 * LANES], whole[sampling.KEY_1 * LANES]
+                counter = whole[sampling.ROW * LANES] if whole[sampling.ROW * LANES] >= 0 else row
+                entries, code = arrays + i * padded * size, HAS_NAN
                 if ranked:
                     words(weigh)[_WEIGHED_TEMPERATURE] = options + i * size
                     tail = floats[sampling.TAIL * OPTION_BYTES // size]
                     min_p = floats[sampling.MIN_P * OPTION_BYTES // size]
-                    logits, top_k = (
-                        pointer(arrays + i * padded * size, real(0)),
-                        whole[sampling.TOP_K * LANES],
-                    )
-                    kept = _NAN_ROW
-                    if 0 <= temperature < math.inf:
+                    logits, top_k = pointer(entries, real(0)), whole[sampling.TOP_K * LANES]
+                    top_k = top_k if 0 < top_k < length else length
+                    is_sound, kept = 0 <= temperature < math.inf, _NAN_ROW
+                    if replacement:
+                        leaves = arrays + sampling.TREE * step
+                        was_whole, is_whole = is_whole, is_sound and top_k == length
+                        if is_whole:
+                            _weigh(weigh, entries, leaves, length)
+                            weights = pointer(leaves, real(0))
+                            _filter_in_place(logits, weights, length, tail, min_p, lists)
+                        elif was_whole:
+                            for n in range(starts[0], starts[root] + 1):
+                                tree[n] = 0
+                    if is_sound and not is_whole:
                         kept = _top_k(logits, length, top_k, lists)
-                    if kept > 0 and (drawing or tail > 0 or min_p > 0):
-                        kept = _by_weight(kept, tail, min_p, lists)
-                    code = HAS_NAN if kept < 0 else 0 if kept else NO_CLASS
+                        if kept > 0 and (drawing or tail > 0 or min_p > 0):
+                            listed = arrays + sampling.LOGITS * step
+                            _weigh(weigh, listed, arrays + sampling.WEIGHTS * step, kept)
+                            kept = _by_weight(kept, tail, min_p, lists)
+                        code = HAS_NAN if kept < 0 else 0 if kept else NO_CLASS
                 else:
-                    starts[0] = i * padded
+                    is_whole, starts[0] = True, i * padded
                     for n in range(length, padded):
                         tree[starts[0] + n] = 0
+                if replacement and is_whole:
                     draws.sum_all(tree, starts, root, length)
                     total = tree[starts[root]]
                     code = 0 if total > 0 else NO_CLASS if total == 0 else HAS_NAN
@@ -192,18 +228,20 @@ def _kernel(dtype: str, index_dtype: str, ranked: bool, replacement: bool, drawi
                     result[row] = code or lists.classes[ranking.lowest(lists.logits, kept)]
                 elif not replacement:
                     temperature = real(0) if temperature < coldest else temperature
-                    kept = _race(lists, kept, count, temperature, key_0, key_1, row)
+                    kept = _race(lists, kept, count, temperature, key_0, key_1, counter)
                     for n in range(count):
                         draw = lists.classes[lists.order[n]] if n < kept else code or EXHAUSTED
                         result[row * count + n] = draw
                 else:
-                    if ranked:
+                    if ranked and not is_whole:
                         draws.set_weights(tree, starts, root, kept, lists.classes, lists.weights)
                     for n in range(count):
                         draw = -1 if temperature < coldest else n
-                        draw = code or draws.descend(tree, starts, root, key_0, key_1, row, draw)
+                        draw = code or draws.descend(
+                            tree, starts, root, key_0, key_1, counter, draw
+                        )
                         result[row * count + n] = draw
-                    if ranked:
+                    if ranked and not is_whole:
                         for n in range(kept):
                             lists.weights[n] = 0
                         draws.set_weights(tree, starts, root, kept, lists.classes, lists.weights)
@@ -217,7 +255,7 @@ def _race(
     lists: _Lists, kept: int, count: int, temperature: Any, key_0: int, key_1: int, row: int
 ) -> int:
     """Put up to `count` winners first in `lists.order`, and return how many there are."""
-    classes, scores, ties, order, _ = lists
+    classes, scores, ties, order = lists
     live = draws.add_noise(kept, classes, scores, ties, temperature, key_0, key_1, row)
     for n in range(live):
         order[n] = n

@@ -11,8 +11,8 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from nanproof._core import graph
-from nanproof._core.draws import FAN_OUT
-from nanproof._core.dtypes import ITEM_SIZES, working
+from nanproof._core.draws import FAN_OUT, filters_in_range
+from nanproof._core.dtypes import ITEM_SIZES, SMALLEST_NORMAL, working
 from nanproof._core.graph import Level, Node, Program, lift, where
 from nanproof._core.op import Task
 from nanproof._formulas.closed_forms import class_weights
@@ -22,7 +22,7 @@ from nanproof._kernels.request import Layout, Operand, Request
 from nanproof._kernels.simplify import Simplifier
 
 # What the first program writes for each row of a tile: the options, and then the entries.
-TEMPERATURE, TAIL, MIN_P, TOP_K, KEY_0, KEY_1, ENTRIES = range(7)
+TEMPERATURE, TAIL, MIN_P, TOP_K, KEY_0, KEY_1, ROW, ENTRIES = range(8)
 OPTION_BYTES = 8 * LANES
 # A thread's memory holds the options, and then these arrays. The tree takes the room of two.
 TILE, LOGITS, WEIGHTS, CLASSES, ORDER, TREE = range(6)
@@ -51,7 +51,7 @@ class Sampling(NamedTuple):
 
 
 def plan_draws(task: Task, layouts: Sequence[Layout | None]) -> Plan | str:
-    """The arrays are the scores, mask, temperature, top_k, tail, min_p and the key's two words."""
+    """The arrays are the scores, mask, temperature, filters, the key's words and the row counter."""
     count, replacement, are_probs = task.options
     if count == 0:
         return "there is nothing to draw"
@@ -59,9 +59,8 @@ def plan_draws(task: Task, layouts: Sequence[Layout | None]) -> Plan | str:
 
 
 def plan_last_kept(task: Task, layouts: Sequence[Layout | None]) -> Plan:
-    """The arrays are the logits, top_k, tail and min_p."""
-    logits, *filters = layouts
-    return _plan(task, [logits, None, None, *filters, None, None])
+    """The arrays are the logits, mask, temperature and filters."""
+    return _plan(task, [*layouts, None, None, None])
 
 
 def _plan(
@@ -75,17 +74,23 @@ def _plan(
     inputs = tuple(layout for layout in layouts if layout is not None)
     frame, dtype = Frame(task, inputs), working(task.dtype)
     nodes = [None if s is None else Node("input", *s) for s in frame.signatures(layouts)]
-    scores, mask, temperature, top_k, tail, min_p, key_0, key_1 = nodes
+    scores, mask, temperature, top_k, tail, min_p, key_0, key_1, counter = nodes
     assert scores is not None
     logits = graph.log(scores) if are_probs else scores
     logits = logits if mask is None else where(mask, logits, -math.inf)
-    ranked = not replacement or any(node is not None for node in (top_k, tail, min_p))
+    sound = filters_in_range(top_k, tail, min_p)
+    ranked = not replacement or sound is not None
 
-    defaults = [lift(1.0), lift(0.0), lift(0.0), *[lift(graph.NO_POSITION, "long")] * 3]
-    given = [temperature, tail, min_p, top_k, key_0, key_1]
+    # A negative row counter stands for the row's index.
+    defaults = [lift(1.0), lift(0.0), lift(0.0), *[lift(0, "long")] * 3, lift(-1, "long")]
+    given = [temperature, tail, min_p, top_k, key_0, key_1, counter]
     options = [
         default if node is None else node for node, default in zip(given, defaults, strict=True)
     ]
+    if sound is not None:
+        options[TEMPERATURE] = where(sound, options[TEMPERATURE], math.nan)
+    if count == 0 and temperature is not None:  # at temperature 0 only the largest logits stay
+        options[MIN_P] = where(temperature < SMALLEST_NORMAL[dtype], 1.0, options[MIN_P])
     entries = logits if ranked else class_weights(dtype, logits, temperature)
     workspace, size = len(inputs) + 1, ITEM_SIZES[dtype]
     sources = [frame.operand(i, layout) for i, layout in enumerate(inputs)]
