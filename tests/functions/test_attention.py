@@ -77,3 +77,108 @@ def test_the_weights_make_the_output(fw):
     )
     assert_allclose(weights @ v, output, 1e-5, 1e-6)
     assert_array_equal(weights > 0, np.broadcast_to(MASK, weights.shape))
+
+
+def grouped(queries=5):
+    return normal(2, 6, queries, 4), normal(2, 2, 7, 4, seed=1), normal(2, 2, 7, 4, seed=2)
+
+
+def with_repeated_heads(q, k, v, attn_mask=None):
+    torch = FRAMEWORKS["torch"]().module
+    k, v = k.repeat_interleave(3, 1), v.repeat_interleave(3, 1)
+    mask = attn_mask if attn_mask is None else torch.as_tensor(attn_mask)
+    return torch.nn.functional.scaled_dot_product_attention(q, k, v, mask)
+
+
+def assert_same(found, expected):
+    for mine, reference in zip(found, expected, strict=False):
+        assert_allclose(mine, reference, 1e-4, 1e-5, equal_nan=False)
+
+
+def test_grouped_heads_with_a_bias_and_nan_padding(fw, taken):
+    bias = normal(6, 5, 7, seed=4)
+    bias[..., 6] = bias[1, 2] = -np.inf
+    q, k, v = grouped()
+    expected = value_and_gradients(FRAMEWORKS["torch"](), with_repeated_heads, (q, k, v, bias))
+    k[..., 6, :] = v[..., 6, :] = np.nan
+    assert_same(
+        value_and_gradients(fw, lambda *a: nf.attention(*a[:3], bias=a[3]), (q, k, v, bias)),
+        expected,
+    )
+    assert ({route.name for route in taken} == {"native"}) == (fw.name == "torch")
+
+
+def test_heads_that_a_graph_does_not_know_may_be_grouped_or_broadcast():
+    tf, (q, k, v) = pytest.importorskip("tensorflow"), grouped()
+    traced = tf.function(lambda *a: nf.attention(*a), [tf.TensorSpec([None] * 4)] * 3)
+    for query in (q, q[:, :2], q[:, :1]):
+        assert_same([traced(query, k, v)], [nf.attention(query, k, v)])
+    with pytest.raises(ValueError, match="the query's must be a multiple of the key's"):
+        nf.attention(q[:, :5], k, v)
+
+
+@pytest.mark.parametrize("padded", [False, True])
+@pytest.mark.parametrize("queries", [1, 5, 7, 9])
+@pytest.mark.parametrize("causal", ["upper_left", "lower_right"])
+def test_the_fused_route_hides_what_a_mask_would(taken, causal, queries, padded):
+    fw, where = FRAMEWORKS["torch"](), np.arange(7) >= np.reshape([0, 2], (2, 1, 1, 1))
+    mask = np.tri(queries, 7, 0 if causal == "upper_left" else 7 - queries, dtype=bool)
+    options, mask = ({"where": where}, mask & where) if padded else ({}, mask)
+    assert_same(
+        value_and_gradients(
+            fw, lambda *a: nf.attention(*a, causal=causal, **options), grouped(queries)
+        ),
+        value_and_gradients(fw, lambda *a: with_repeated_heads(*a, mask), grouped(queries)),
+    )
+    assert {route.name for route in taken} == {"native"}
+
+
+@pytest.mark.parametrize(
+    ("queries", "options"),
+    [(1024, {}), (512, {}), (1024, {"where": np.arange(1024) > 2})],
+    ids=["square", "cached", "padded"],
+)
+def test_causal_attention_keeps_no_mask(queries, options):
+    torch, sizes = pytest.importorskip("torch"), []
+    x = torch.ones(1024, 2, requires_grad=True)
+    with torch.autograd.graph.saved_tensors_hooks(
+        lambda t: sizes.append(t.untyped_storage().nbytes()), id
+    ):
+        nf.attention(x[:queries], x, x, causal="lower_right", **options)
+    assert max(sizes) < 2**15
+
+
+def test_a_bias_that_is_huge_throughout_a_row_keeps_its_gradient():
+    fw, bias = FRAMEWORKS["torch"](), np.full(4, np.finfo("f4").min)
+    (found,) = fw.gradients(
+        lambda v: nf.attention(v[:1] * 0, v.detach(), v, bias=bias), fw.array(normal(4, 2))
+    )
+    assert_allclose(found, 0.25)
+
+
+def test_dropout_drops_the_same_weights_everywhere(fw):
+    q, k, v = heads()
+    whole = nf.attention(q, k, v, return_weights=True)[1]
+    kept = nf.attention(q, k, v, dropout=0.25, seed=3, return_weights=True)[1] > 0
+
+    def attend(v):
+        return nf.attention(q, k, v, dropout=0.25, seed=fw.array(3))
+
+    weights = whole * kept / 0.75
+    expected = weights @ v, weights.mT @ (2 * weights @ v)
+    assert_same(value_and_gradients(fw, attend, [v]), expected)
+    if fw.name in ("jax", "tensorflow"):
+        assert_same([fw.compile(attend)(fw.array(v))], expected)
+
+
+def test_dropout_is_independent_and_has_its_rate():
+    stats, x = pytest.importorskip("scipy.stats"), np.zeros((2, 201, 1))
+    kept = np.array(
+        [nf.attention(x, x, x, dropout=0.3, seed=s, return_weights=True)[1] > 0 for s in (0, 1)]
+    )
+    for axis in range(4):
+        lined_up = np.moveaxis(kept, axis, 0)
+        counts = np.bincount((2 * lined_up[:-1:2] + lined_up[1::2]).ravel())
+        assert stats.chisquare(counts, counts.sum() * np.array([9, 21, 21, 49]) / 100).pvalue > 1e-4
+    assert not nf.attention(x, x, x + 1, dropout=1.0).any()
+    assert np.isnan(nf.attention(x * np.nan, x, x, dropout=1.0)).all()

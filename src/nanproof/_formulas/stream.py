@@ -103,3 +103,19 @@ def race(backend: Backend, scores: Array, noise: Array, live: Array, draw: Array
     alive = xp.sum(backend.cast(live, backend.index_dtype()), axis=-1, keepdims=True)
     winners = backend.take(winners, xp.where(draw < alive, draw, 0))
     return xp.where(draw < alive, backend.take(order, winners), EXHAUSTED)
+
+
+def kept_by_dropout(backend: Backend, key: Key, rate: float, like: Array) -> Array:
+    """True for each entry of `like` that stays. A counter serves four, with 16 bits each."""
+    xp, length = backend.xp, backend.length(like)
+    totals = backend.sum(backend.stop_gradient(like))
+    flat = backend.flatten(totals)
+    rows, counters = backend.length(flat), (length + 3) // 4
+    words = random_words(
+        backend, key, backend.arange(rows, like)[:, None], backend.arange(counters, like)
+    )
+    halves = [half for word in words for half in (word & 0xFFFF, xp.bitwise_right_shift(word, 16))]
+    kept = [backend.cast(half, "int32") >= round(rate * 2**16) for half in halves]
+    return backend.reshape_like(
+        xp.reshape(xp.stack(kept, axis=-1), (rows, 4 * counters))[:, :length], like
+    )

@@ -6,6 +6,23 @@ from nanproof._core.backend import Backend
 from nanproof._core.typing import Array
 
 
+def with_query_heads(backend: Backend, x: Array, q: Array) -> Array:
+    """Keys or values with a head for each of the query's. Consecutive query heads share one."""
+    xp, own, wanted = backend.xp, backend.shape(x), backend.shape(q)
+    if own is None or wanted is None or min(len(own), len(wanted)) < 3:
+        return x
+    if 1 in (own[-3], wanted[-3]) or (own[-3] is not None and own[-3] == wanted[-3]):
+        return x
+    *batch, heads, length, features = backend.sizes(x)
+    query_heads = backend.sizes(q)[-3]
+    if None in (own[-3], wanted[-3]):  # they may turn out to broadcast
+        group = xp.maximum(query_heads // xp.maximum(xp.asarray(heads, dtype=xp.int32), 1), 1)
+    else:
+        group = query_heads // heads
+    repeated = xp.broadcast_to(backend.with_axis(x, -3), (*batch, heads, group, length, features))
+    return xp.reshape(repeated, (*batch, heads * group, length, features))
+
+
 def visible_keys(
     backend: Backend,
     q: Array,

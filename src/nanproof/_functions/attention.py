@@ -9,6 +9,7 @@ from nanproof._calls.arguments import (
     check_broadcasts_to,
     check_choice,
     check_flag,
+    check_number,
     is_number,
     same_size,
 )
@@ -17,7 +18,9 @@ from nanproof._core.backend import Backend
 from nanproof._core.op import Task, op
 from nanproof._core.typing import Array, ArrayLike, ArrayT, MixedInput, Shape
 from nanproof._formulas.guards import stop_at_infinity, zero_unless_nan
-from nanproof._formulas.visibility import visible_keys, without_unseen
+from nanproof._formulas.stream import kept_by_dropout
+from nanproof._formulas.visibility import visible_keys, with_query_heads, without_unseen
+from nanproof._functions.seeds import seed_key
 from nanproof._functions.softmax import softmax
 
 Causal: TypeAlias = bool | Literal["lower_right", "upper_left"]
@@ -33,6 +36,8 @@ def attention(
     bias: ArrayLike = ...,
     scale: ArrayLike = ...,
     causal: Causal = ...,
+    dropout: float = ...,
+    seed: ArrayLike = ...,
     return_weights: Literal[False] = ...,
 ) -> ArrayT: ...
 @overload
@@ -45,6 +50,8 @@ def attention(
     bias: ArrayLike = ...,
     scale: ArrayLike = ...,
     causal: Causal = ...,
+    dropout: float = ...,
+    seed: ArrayLike = ...,
     return_weights: Literal[True],
 ) -> tuple[ArrayT, ArrayT]: ...
 @overload
@@ -57,6 +64,8 @@ def attention(
     bias: ArrayLike = ...,
     scale: ArrayLike = ...,
     causal: Causal = ...,
+    dropout: float = ...,
+    seed: ArrayLike = ...,
     return_weights: bool,
 ) -> ArrayT | tuple[ArrayT, ArrayT]: ...
 @public
@@ -69,6 +78,8 @@ def attention(
     bias: ArrayLike = None,
     scale: ArrayLike = None,
     causal: Causal = False,
+    dropout: float = 0.0,
+    seed: ArrayLike = None,
     return_weights: bool = False,
 ) -> Array:
     """Compute ``softmax(scale * query @ key.T + bias) @ value``.
@@ -81,7 +92,8 @@ def attention(
     query : array_like, shape (..., queries, features)
     key : array_like, shape (..., keys, features)
     value : array_like, shape (..., keys, value_features)
-        The leading axes broadcast; heads come before length.
+        The leading axes broadcast; heads come before length. `key` and `value` may have fewer heads
+        than `query`, by a whole factor, and consecutive query heads then share one.
     where : array_like of bool, optional
         Broadcasts to (..., queries, keys); true where the query may see the key.
     bias : array_like, optional
@@ -91,8 +103,13 @@ def attention(
     causal : bool, "lower_right" or "upper_left"
         Hide later keys. True needs equal lengths. Otherwise say which corner the diagonal
         meets: ``"lower_right"`` if earlier keys are cached.
+    dropout : float
+        In [0, 1]. Each weight becomes 0 with this probability, and the others are divided by
+        ``1 - dropout``.
+    seed : int, 0-d integer array, key or generator, optional
+        For `dropout`, as in `sample`. An integer drops the same weights on every backend.
     return_weights : bool
-        Return the pair (output, weights).
+        Return the pair (output, weights), with the weights after dropout.
 
     Returns
     -------
@@ -102,7 +119,8 @@ def attention(
 
     References
     ----------
-    Vaswani and others, "Attention is all you need", 2017.
+    Vaswani and others, "Attention is all you need", 2017. Ainslie and others, "GQA: training
+    generalized multi-query transformer models from multi-head checkpoints", 2023.
 
     Examples
     --------
@@ -112,7 +130,7 @@ def attention(
            [0.]])
     """
     given = Arguments(
-        {"query": query, "key": key, "value": value}, where=where, bias=bias, scale=scale
+        {"query": query, "key": key, "value": value}, where=where, bias=bias, scale=scale, seed=seed
     )
     backend = given.backend
     q, k, v = given.floats("query"), given.floats("key"), given.floats("value")
@@ -127,8 +145,10 @@ def attention(
         raise ValueError(f"`scale` has shape {given.shape(factor)}; it must be a scalar.")
     if is_number(scale) and not -math.inf < scale < math.inf:
         raise ValueError(f"`scale` must be finite, got {scale}.")
-    options = (_diagonal(causal, shape), check_flag("return_weights", return_weights))
+    rate = check_number("dropout", dropout, 0, 1)
+    options = (_diagonal(causal, shape), check_flag("return_weights", return_weights), rate)
     arrays = [q, k, v, given.mask(shape), offsets, factor]
+    arrays += seed_key(given, seed, q) if rate else [None, None]
     return backend.run(Task(_attention, given.dtype, options=options), arrays)
 
 
@@ -148,8 +168,21 @@ def _scores_shape(q: Shape | None, k: Shape | None, v: Shape | None) -> Shape | 
             f"`key` has shape {k} and `value` {v}; their second-last sizes, the lengths, "
             "must match."
         )
-    batch = broadcast_shape({f"{name}.shape[:-2]": shape[:-2] for name, shape in named.items()})
-    return (*(batch or ()), q[-2], k[-2])
+    leading = {f"{name}.shape[:-2]": _leading(name, shape, q) for name, shape in named.items()}
+    return (*(broadcast_shape(leading) or ()), q[-2], k[-2])
+
+
+def _leading(name: str, shape: Shape, query: Shape) -> Shape:
+    """The leading axes, once each head is repeated for its group of the query's."""
+    if min(len(shape), len(query)) < 3 or query[-3] == 1 or shape[-3] in (0, 1):
+        return shape[:-2]
+    heads, wanted = shape[-3], query[-3]
+    if heads is not None and wanted is not None and (wanted < heads or wanted % heads):
+        raise ValueError(
+            f"`query` has shape {query} and `{name}` {shape}; their third-last sizes, the heads, "
+            f"must broadcast, or the query's must be a multiple of the {name}'s."
+        )
+    return (*shape[:-3], wanted)
 
 
 def _diagonal(causal: object, shape: Shape | None) -> str | None:
@@ -175,10 +208,14 @@ def _attention(
     mask: Array | None,
     bias: Array | None,
     scale: Array | None,
+    key_0: Array | None,
+    key_1: Array | None,
     diagonal: str | None,
     return_weights: bool,
+    dropout: float,
 ) -> Array:
     xp = backend.xp
+    k, v = with_query_heads(backend, k, q), with_query_heads(backend, v, q)
     visible = visible_keys(backend, q, k, mask, bias, diagonal)
     if visible is not None:
         q, k, v = without_unseen(backend, q, k, v, visible)
@@ -200,5 +237,12 @@ def _attention(
     temperature = backend.cast(~sharp, backend.dtype_of(q))
     temperature = backend.with_leading_axes(temperature, len(backend.shape(scores) or ()))
     weights = softmax(scores, where=visible, temperature=temperature)
+    if dropout:
+        kept = kept_by_dropout(backend, (key_0, key_1), dropout, weights)
+        weights = xp.where(
+            kept,
+            weights * (1 / (1 - dropout) if dropout < 1 else 0.0),
+            zero_unless_nan(backend, weights),
+        )
     output = stop_at_infinity(backend, backend.matmul(weights, v))
     return (output, weights) if return_weights else output

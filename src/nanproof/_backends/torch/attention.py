@@ -12,39 +12,92 @@ from nanproof._core.backend import Backend
 from nanproof._core.dtypes import LARGEST, working
 from nanproof._core.op import Task
 from nanproof._core.typing import Array, ArrayLike
-from nanproof._formulas.visibility import visible_keys, without_unseen
+from nanproof._formulas.visibility import visible_keys, with_query_heads, without_unseen
+
+# The fused backward pass keeps a row's log-total in one number, and a bias that is this large in
+# the whole row would round the total away.
+_LARGEST_ROW_BIAS = 2.0**14
 
 
 def run(backend: Backend, task: Task, arrays: Sequence[ArrayLike]) -> routes.Outcome:
     if reason := _unfit(task, arrays):
         return reason
-    dtype, diagonal, (mask, _, scale) = working(task.dtype), task.options[0], arrays[3:]
-    q, k, v = (backend.cast(x, dtype) for x in arrays[:3])
+    dtype, (mask, bias, scale) = working(task.dtype), arrays[3:6]
+    q, k, v = (_four(backend.cast(x, dtype)) for x in arrays[:3])
     if isinstance(scale, torch.Tensor):
         q, scale = q * backend.cast(scale, dtype), 1.0
-    causal = mask is None and diagonal == "upper_left"
-    visible = None if causal else visible_keys(backend, q, k, mask, None, diagonal)
+    diagonal = _simplest(task.options[0], q.shape[-2], k.shape[-2])
+    bias = None if bias is None else backend.cast(bias, dtype)
     if not _stays_finite(q, k, v, scale, dtype):
+        visible = visible_keys(backend, q, k, mask, bias, diagonal)
         if visible is not None:
+            k, v = with_query_heads(backend, k, q), with_query_heads(backend, v, q)
             q, k, v = without_unseen(backend, q, k, v, visible)
         if visible is None or not _stays_finite(q, k, v, scale, dtype):
             return "an input is not finite, or a score may overflow"
+    if bias is not None:
+        visible = visible_keys(backend, q, k, mask, None, diagonal)
+        mask, diagonal = bias if visible is None else bias.where(visible, -math.inf), None
+        peaks = mask.detach().amax(-1)
+        if not ((peaks.abs() <= _LARGEST_ROW_BIAS) | peaks.isneginf()).all():
+            return "the bias is NaN, or huge throughout a row"
 
-    def four(x: Array) -> Array:
-        return x if x is None or x.ndim == 4 else x[(None,) * (4 - x.ndim)]
-
-    attend = torch.nn.functional.scaled_dot_product_attention
-    if torch.is_autocast_enabled("cpu"):
-        attend = torch.autocast("cpu", enabled=False)(attend)
-    output = attend(*map(four, (q, k, v, visible)), is_causal=causal, scale=scale)
-    output = backend.narrow(output if q.ndim == 4 else output.reshape(q.shape), task.dtype)
+    k, v = (x.expand(len(q), -1, -1, -1) for x in (k, v))
+    attend = (
+        torch.autocast("cpu", enabled=False)(_attend)
+        if torch.is_autocast_enabled("cpu")
+        else _attend
+    )
+    output = attend(backend, q, k, v, mask, diagonal, scale)
+    rank = max(arrays[0].ndim, arrays[1].ndim)
+    output = backend.narrow(output if rank == 4 else output.reshape(q.shape[-rank:]), task.dtype)
     return _attach(backend, task, output, *arrays) if output.requires_grad else output, "native", 0
 
 
+def _four(x: Array) -> Array:
+    return x if x is None or x.ndim == 4 else x[(None,) * (4 - x.ndim)]
+
+
+def _simplest(diagonal: str | None, queries: int, keys: int) -> str | None:
+    if diagonal == "lower_right" and queries in (1, keys):
+        return None if queries == 1 else "upper_left"
+    return diagonal
+
+
+def _attend(
+    backend: Backend,
+    q: Array,
+    k: Array,
+    v: Array,
+    mask: Array | None,
+    diagonal: str | None,
+    scale: float | None,
+) -> Array:
+    """With no array of queries by keys for the diagonal, where there is a way."""
+
+    def fused(q: Array, mask: Array | None, *, causal: bool = False) -> Array:
+        return torch.nn.functional.scaled_dot_product_attention(
+            q, k, v, _four(mask), is_causal=causal, scale=scale, enable_gqa=k.shape[1] != q.shape[1]
+        )
+
+    if diagonal == "upper_left":
+        try:
+            return fused(q, mask, causal=True)
+        except RuntimeError:  # only some of torch's kernels take both
+            if mask is None:
+                raise
+    if diagonal == "lower_right" and mask is None:
+        # With the queries in reverse, each row of the mask is the last one moved along by a key.
+        queries, keys = q.shape[-2], k.shape[-2]
+        line = torch.cat([q.new_zeros(keys), q.new_full((queries,), -math.inf)])
+        return fused(q.flip(-2), line.as_strided((queries, keys), (1, 1))).flip(-2)
+    return fused(q, visible_keys(backend, q, k, mask, None, diagonal))
+
+
 def _unfit(task: Task, arrays: Sequence[ArrayLike]) -> str:
-    q, k, v, _, bias, _ = arrays
-    if bias is not None or task.options[1]:
-        return "it takes no bias, and returns no weights"
+    (q, k, v), (_, return_weights, dropout) = arrays[:3], task.options
+    if return_weights or dropout:
+        return "it returns no weights, and its dropout has another random stream"
     if internals.is_traced():
         return tensors.TRACED
     given = tensors.tensors_in(arrays)
@@ -52,9 +105,10 @@ def _unfit(task: Task, arrays: Sequence[ArrayLike]) -> str:
         return tensors.NOT_PLAIN
     if not all(tensor.is_cpu for tensor in given):
         return "checking that the inputs are finite would wait for the device"
+    leading = zip((1, 1, *q.shape)[-4:-2], (1, 1, *k.shape)[-4:-2], strict=True)
     if (
-        q.ndim > 4
-        or k.shape[:-2] != q.shape[:-2]
+        max(q.ndim, k.ndim) > 4
+        or any(own < shared for own, shared in leading)
         or v.shape != k.shape
         or not q.numel() * k.numel()
     ):
