@@ -17,6 +17,17 @@ def _reaches(mass: Real, threshold: Real) -> bool:
     return bool(mass >= threshold)
 
 
+def _as_numbers(options: dict[str, Any]) -> dict[str, Any]:
+    """Take this row's own entry of each option that differs by row. A seed changes no odds."""
+
+    def own(name: str, value: Any) -> Any:
+        if name == "where" or not isinstance(value, list):
+            return value
+        return value[0] or None if name == "top_k" else float(value[0].value)
+
+    return {name: own(name, v) for name, v in options.items() if name not in ("seed", "step")}
+
+
 def _survivors(
     context: Context,
     logits: Row,
@@ -43,9 +54,10 @@ def _survivors(
 
 
 def filter_logits(context: Context, logits: Row, **filters: Any) -> list[Number]:
-    passed = _survivors(context, logits, **filters)
+    passed = _survivors(context, logits, **_as_numbers(filters))
     if passed is None:
-        return [NAN] * len(logits)
+        present = kept(logits, filters.get("where"))
+        return [NAN if index in present else NEG_INF for index in range(len(logits))]
     if filters.keys() == {"top_k"}:
         # It goes by rank alone, so it can keep a class that has no mass beside a logit of +inf.
         ranked = sorted(range(len(logits)), key=lambda index: -logits[index].value)
@@ -66,7 +78,7 @@ def _log_shares(context: Context, masses: dict[int, Real] | None, length: int) -
 
 def sample(context: Context, logits: Row, **options: Any) -> list[Number]:
     """Return the log-probability that a draw is each class."""
-    return _log_shares(context, _survivors(context, logits, **options), len(logits))
+    return _log_shares(context, _survivors(context, logits, **_as_numbers(options)), len(logits))
 
 
 def sample_probs(context: Context, probs: Row) -> list[Number]:

@@ -1,6 +1,7 @@
 """The records of the filters and the samplers."""
 
 from .. import _inputs as inputs
+from .._inputs import Batch, Source
 from .._oracle import sampling
 from .record import Record, Variant
 
@@ -11,6 +12,17 @@ _DISTINCT_DRAWS = Variant("no replacement", {**_DRAWS, "num_samples": 3, "replac
 _FILTERS = {"top_k": 4, "top_p": 0.83, "min_p": 0.11}
 
 _LOGITS = {"logits": inputs.LOGITS}
+
+
+def _filters_by_row(source: Source, batch: Batch) -> None:
+    choices = {"top_k": [0, 2, 4], "top_p": [0.61, 0.83], "min_p": [0.0, 0.11]}
+    for name, values in (choices | {"temperature": [0.0, 0.7, 1.0, 3.0]}).items():
+        batch[name] = source.rng.choice(values, (len(batch["logits"]), 1))
+
+
+def _seeds_by_row(source: Source, batch: Batch) -> None:
+    for name in ("seed", "step"):
+        batch[name] = source.rng.integers(0, 2**31, (len(batch["logits"]), 1))
 
 
 RECORDS = (
@@ -24,6 +36,7 @@ RECORDS = (
             Variant("top_k", {"top_k": 2}),
             Variant("top_p", {"top_p": 0.61}),
             Variant("min_p", {"min_p": 0.3}),
+            Variant("where, settings by row", extras=(inputs.mask, _filters_by_row)),
         ),
         many_axes=False,
     ),
@@ -42,6 +55,11 @@ RECORDS = (
                 (inputs.mask,),
             ),
             Variant("temperature 0", {**_DISTINCT_DRAWS.options, "temperature": 0.0}),
+            Variant(
+                "settings by row",
+                {"on_invalid": -1, "num_samples": 3, "replacement": False},
+                (_filters_by_row, _seeds_by_row),
+            ),
         ),
         many_axes=False,
     ),
