@@ -8,6 +8,7 @@ Every call makes the mean loss and, except on NumPy, its gradients by `hidden` a
 import argparse
 import math
 import multiprocessing
+import os
 from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor
 from functools import partial
@@ -77,6 +78,7 @@ def on_jax() -> Groups:
 
 
 def on_tensorflow() -> Groups:
+    os.environ["TF_USE_SYSTEM_ALLOCATOR"] = "1"  # its own keeps freed memory, and hides the peak
     import tensorflow as tf
 
     def plain(hidden: Any, weight: Any, target: Any) -> Any:

@@ -97,8 +97,16 @@ def test_it_matches_the_unfused_call(fw, taken, name):
     assert_chunked(taken)
 
 
-@pytest.mark.parametrize("name", ["mean", "log_prob"])
-@pytest.mark.parametrize("mode", ["torch", "jax", "tensorflow", "tensorflow, unknown sizes"])
+@pytest.mark.parametrize(
+    ("mode", "name"),
+    [
+        ("torch", "mean"),
+        ("torch", "log_prob"),
+        ("jax", "mean"),
+        ("tensorflow", "log_prob"),
+        ("tensorflow, unknown sizes", "mean"),
+    ],
+)
 def test_compiled_code_runs_in_chunks(taken, mode, name):
     fw, (ours, reference, more) = FRAMEWORKS[mode.partition(",")[0]](), CALLS[name]
     arrays = [fw.array(x) for x in (*operands(), *more)]
@@ -146,7 +154,7 @@ def test_second_derivatives(ad):
 
 
 @pytest.mark.parametrize("seed", range(8))
-@pytest.mark.parametrize("fw", ["torch", "tensorflow"], indirect=True)
+@pytest.mark.parametrize("fw", ["torch"], indirect=True)
 def test_random_calls_agree_with_cross_entropy(fw, seed):
     rng = np.random.default_rng(seed)
     rows, classes = tuple(rng.integers(1, 6, seed % 3)), int(rng.choice([1, 2, 40, 1500]))

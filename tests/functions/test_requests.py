@@ -67,7 +67,7 @@ def test_compiled_code_takes_the_settings_as_arrays(mode):
 
 
 @pytest.mark.usefixtures("route")
-def test_a_seed_for_each_sequence_with_the_classes_in_the_middle(fw, taken):
+def test_a_seed_for_each_sequence_with_the_classes_in_the_middle(fw):
     x, seeds = normal(3, 50, 4), np.array([5, 9, 5])
     draws = nf.sample(fw.array(x), 1, seed=seeds[:, None, None], step=[[[0, 1, 2, 3]]])
     alone = [
