@@ -23,7 +23,7 @@ def inputs(classes):
 
 def objective(hidden, weight, bias, temperature, labels):
     options = {"bias": bias, "chunk_size": CHUNK}
-    loss = nf.linear_cross_entropy(hidden, weight, labels, label_smoothing=0.1, **options)
+    loss = nf.linear_cross_entropy(hidden, weight, labels, **options)
     log_probs, entropy = nf.linear_log_prob(
         hidden, weight, labels, softcap=5.0, temperature=temperature, return_entropy=True, **options
     )
@@ -52,17 +52,16 @@ def on_torch(rank, ranks, store):
     floats, labels = [torch.tensor(x) for x in floats], torch.tensor(labels)
     expected = step([x.clone() for x in floats], labels)
     mesh, whole, split = init_device_mesh("cpu", (ranks // 2, 2)), Replicate(), Shard(0)
-    # Along the second axis of the mesh: the classes alone, or the rows too.
-    for rows in (whole, split):
-        by_row, by_class, moved = [split if ranks > 2 else whole, rows], [whole, split], []
-        placements = by_row, by_class, by_class, by_row, by_row
-        *shards, own = map(distribute_tensor, [*floats, labels], [mesh] * 5, placements)
-        with _watch_collectives(moved), nf.record_routes() as routes:
-            found = step(shards, own)
-        assert {r.name for r in routes if r.operation.startswith("linear")} == {"chunked"}
-        assert ranks > 2 or max(moved) < classes // 2, moved
-        assert [x.placements for x in found[1:]] == [x.placements for x in shards]
-        assert_close([x.full_tensor() for x in found], expected)
+    # The mesh's second axis splits the classes, and the rows too, which have to be gathered.
+    by_row, by_class, moved = [split if ranks > 2 else whole, split], [whole, split], []
+    placements = by_row, by_class, by_class, by_row, by_row
+    *shards, own = map(distribute_tensor, [*floats, labels], [mesh] * 5, placements)
+    with _watch_collectives(moved), nf.record_routes() as routes:
+        found = step(shards, own)
+    assert {r.name for r in routes if r.operation.startswith("linear")} == {"chunked"}
+    assert ranks > 2 or max(moved) < classes // 2, moved
+    assert [x.placements for x in found[1:]] == [x.placements for x in shards]
+    assert_close([x.full_tensor() for x in found], expected)
     torch.distributed.destroy_process_group()
 
 

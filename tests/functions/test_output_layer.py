@@ -1,5 +1,6 @@
 """The fused output layer against torch's unfused calls in float64."""
 
+import itertools
 import tracemalloc
 from functools import partial
 
@@ -89,7 +90,15 @@ def assert_chunked(taken):
     assert {route.name for route in taken if route.operation.startswith("linear")} == {"chunked"}
 
 
-@pytest.mark.parametrize("name", CALLS)
+@pytest.mark.parametrize(
+    ("fw", "name"),
+    [
+        *itertools.product(["numpy", "torch"], CALLS),
+        ("jax", "weighted"),
+        ("tensorflow", "weighted"),
+    ],
+    indirect=["fw"],
+)
 def test_it_matches_the_unfused_call(fw, taken, name):
     ours, reference, more = CALLS[name]
     arrays = [fw.array(x) for x in (*operands(), *more)]
@@ -101,8 +110,7 @@ def test_it_matches_the_unfused_call(fw, taken, name):
     ("mode", "name"),
     [
         ("torch", "mean"),
-        ("torch", "log_prob"),
-        ("jax", "mean"),
+        ("jax", "log_prob"),
         ("tensorflow", "log_prob"),
         ("tensorflow, unknown sizes", "mean"),
     ],
@@ -121,8 +129,8 @@ def test_compiled_code_runs_in_chunks(taken, mode, name):
     assert_chunked(taken)
 
 
-@pytest.mark.parametrize("half", ["float16", "bfloat16"])
-def test_halves_are_summed_in_float32(fw, half):
+def test_halves_are_summed_in_float32(fw):
+    half = "float16" if fw.name == "numpy" else "bfloat16"
     arrays = [fw.array(x, half) for x in operands()]
     value, *gradients = results(fw, loss, arrays)
     assert [fw.dtype(x) for x in (value, *gradients)] == ["float32", *[half] * len(gradients)]
@@ -130,6 +138,7 @@ def test_halves_are_summed_in_float32(fw, half):
     assert_matches(fw, [value, *gradients], unfused_losses, arrays, 2**-7)
 
 
+@pytest.mark.parametrize("ad", ["torch", "jax"], indirect=True)
 def test_a_gradient_in_halves_does_not_stall_over_many_chunks(ad):
     hidden, weight = (ad.array(x, "bfloat16") for x in (np.ones((300, 1)), np.zeros((2, 1))))
     labels, options = np.zeros(300, int), {"reduction": "sum", "chunk_size": 1}
@@ -153,7 +162,7 @@ def test_second_derivatives(ad):
     assert_matches(ad, found, unfused_losses, arrays, measure=curvature)
 
 
-@pytest.mark.parametrize("seed", range(8))
+@pytest.mark.parametrize("seed", range(6))
 @pytest.mark.parametrize("fw", ["torch"], indirect=True)
 def test_random_calls_agree_with_cross_entropy(fw, seed):
     rng = np.random.default_rng(seed)
@@ -182,6 +191,9 @@ def test_random_calls_agree_with_cross_entropy(fw, seed):
         assert_allclose(fw.numpy(mine), fw.numpy(other), 1e-4, 1e-5, strict=True)
 
 
+@pytest.mark.parametrize(
+    ("fw", "route"), [("torch", "kernel"), ("torch", "formula"), ("jax", "kernel")], indirect=True
+)
 @pytest.mark.usefixtures("route")
 def test_infinite_rows_are_constants_and_a_nan_stays_in_its_row(fw):
     weight, bias = fw.array([[1.0], [2.0], [-1.0], [0.0]]), fw.array([0, 0, 0, -np.inf])

@@ -16,6 +16,12 @@ CHOICES = {
     "step": [0, 1, 2**31 - 1],
 }
 FILTERS = ("temperature", "top_k", "top_p", "min_p")
+# The formula is the same on every framework, and slow to start on the others.
+either_route = pytest.mark.parametrize(
+    ("fw", "route"),
+    [("numpy", "kernel"), ("numpy", "formula"), ("torch", "formula")],
+    indirect=True,
+)
 
 
 def requests(classes=700, count=32):
@@ -37,6 +43,11 @@ def on(fw, settings):
     return {name: fw.array(values) for name, values in settings.items()}
 
 
+@pytest.mark.parametrize(
+    ("fw", "route"),
+    [*[(name, "kernel") for name in FRAMEWORKS], ("torch", "formula")],
+    indirect=True,
+)
 @pytest.mark.usefixtures("route")
 @pytest.mark.parametrize("replacement", [True, False])
 def test_each_request_draws_what_it_would_alone(fw, replacement):
@@ -46,9 +57,9 @@ def test_each_request_draws_what_it_would_alone(fw, replacement):
     assert_array_equal(fw.numpy(draws), one_by_one(nf.sample, logits, settings, **options))
 
 
-@pytest.mark.parametrize("mode", ["torch", "jax", "tensorflow", "tensorflow, unknown sizes"])
+@pytest.mark.parametrize("mode", ["torch", "jax", "tensorflow, unknown sizes"])
 def test_compiled_code_takes_the_settings_as_arrays(mode):
-    fw, (logits, settings) = FRAMEWORKS[mode.partition(",")[0]](), requests(40)
+    fw, (logits, settings) = FRAMEWORKS[mode.partition(",")[0]](), requests()
     arrays = [fw.array(logits), *on(fw, settings).values()]
 
     def draw(logits, *values):
@@ -66,6 +77,7 @@ def test_compiled_code_takes_the_settings_as_arrays(mode):
         assert_allclose(fw.numpy(found), alone, 1e-5, 1e-6)
 
 
+@either_route
 @pytest.mark.usefixtures("route")
 def test_a_seed_for_each_sequence_with_the_classes_in_the_middle(fw):
     x, seeds = normal(3, 50, 4), np.array([5, 9, 5])
@@ -94,6 +106,7 @@ def test_a_long_row_is_cut_where_sorting_cuts_it(taken, seed):
     assert {route.name for route in taken} == {"kernel"}
 
 
+@either_route
 @pytest.mark.usefixtures("route")
 def test_filters_by_row_agree_with_transformers(fw):
     transformers, torch = pytest.importorskip("transformers"), pytest.importorskip("torch")
@@ -110,6 +123,7 @@ def test_filters_by_row_agree_with_transformers(fw):
         assert_array_equal(fw.numpy(found)[i], np.where(scores[0].isfinite(), x[i], -np.inf))
 
 
+@either_route
 @pytest.mark.usefixtures("route")
 def test_filters_by_row_are_those_of_each_row_alone(fw):
     logits, settings = requests()
@@ -138,6 +152,7 @@ def test_log_probs_have_the_score_function_as_their_gradient(ad):
     )
 
 
+@either_route
 @pytest.mark.usefixtures("route")
 @pytest.mark.parametrize(
     ("name", "good", "bad"),

@@ -10,13 +10,18 @@ _MANY_DRAWS = Variant("64 draws", {**_DRAWS, "num_samples": 64})
 _ONE_DRAW = Variant("one draw", _DRAWS)
 _DISTINCT_DRAWS = Variant("no replacement", {**_DRAWS, "num_samples": 3, "replacement": False})
 _FILTERS = {"top_k": 4, "top_p": 0.83, "min_p": 0.11}
+_CHOICES: dict[str, list[float]] = {
+    "top_k": [0, 2, 4],
+    "top_p": [0.61, 0.83],
+    "min_p": [0.0, 0.11],
+    "temperature": [0.0, 0.7, 1.0, 3.0],
+}
 
 _LOGITS = {"logits": inputs.LOGITS}
 
 
 def _filters_by_row(source: Source, batch: Batch) -> None:
-    choices = {"top_k": [0, 2, 4], "top_p": [0.61, 0.83], "min_p": [0.0, 0.11]}
-    for name, values in (choices | {"temperature": [0.0, 0.7, 1.0, 3.0]}).items():
+    for name, values in _CHOICES.items():
         batch[name] = source.rng.choice(values, (len(batch["logits"]), 1))
 
 

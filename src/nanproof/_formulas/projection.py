@@ -26,7 +26,7 @@ class Layer(NamedTuple):
     weight: Array  # in the dtype of `hidden`
     bias: Array | None
     smoothing: Array | None
-    index: Array  # type: ignore[assignment]
+    index: Array
     counts: Array | None  # false in a row that is left out, whose scores are 0
     temperature: Array | None
     # Given if the scores only go into one sum, and in proportion to their weights in it. That fixes

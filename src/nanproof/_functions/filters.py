@@ -41,7 +41,7 @@ def filter_logits(
 
     The filters apply in the order below, each to the survivors of the last, renormalised. None
     turns one off. Ties go to the lower index. `temperature` and the three filters may differ by
-    row: an array has the rank of `logits` and size 1 along `axis`, and a bad entry makes its row NaN.
+    row: an array has the rank of `logits` and size 1 along `axis`, and a bad entry gives a NaN row.
 
     Parameters
     ----------

@@ -58,7 +58,8 @@ def _scan(backend: Backend, task: Task, layer: Layer) -> Array:
     @functools.partial(jax.checkpoint, prevent_cse=False)
     def step(chunk: Layer) -> Array:
         chunk = chunk._replace(bias=wide.bias, smoothing=wide.smoothing)
-        value = _product(*jax.lax.stop_gradient((chunk.hidden, layer.weight)), task.dtype)
+        hidden, weight = jax.lax.stop_gradient((chunk.hidden, layer.weight))
+        value = _product(hidden, weight, task.dtype)
         moving = _product(finite_part(backend, chunk.hidden), finite.astype(precision), task.dtype)
         with jax.numpy_rank_promotion("allow"):
             return score(backend, _with_derivatives(value, moving), chunk, settings)

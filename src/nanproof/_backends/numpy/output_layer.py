@@ -26,6 +26,7 @@ def run(backend: Backend, task: Task, arrays: Sequence[ArrayLike]) -> Outcome:
     with np.errstate(all="ignore"):
         layer = Layer(*(backend.operand(task, array, arrays[0]) for array in arrays))
         layer = layer.with_rows(lambda x: x.reshape(-1, x.shape[-1]))
+        assert layer.counts is not None
         kept, layer = np.flatnonzero(layer.counts), layer._replace(counts=None)
         scores = np.zeros((len(layer.hidden), settings.width), task.dtype)
         room = np.empty((min(size, len(kept)), len(layer.weight)), task.dtype)

@@ -15,8 +15,10 @@ from nanproof._formulas.projection import ROW_FIELDS, Layer, Settings
 
 # A CPU's block stays in its cache. Other devices need large ones to keep busy.
 _CPU_BLOCK_ENTRIES, _BLOCKS_IN_A_CHUNK = 2**20, 4
-# Halves are converted for this share of the classes at a time.
+# Halves are converted for a slice of the classes at a time, and a CPU keeps a slice in its cache.
 _CLASS_SLICES = 16
+# A CPU multiplies faster if every row starts on a cache line.
+_ALIGNED_ENTRIES = 16
 
 
 def may_read(tensor: Array, settings: Settings) -> bool:
@@ -61,7 +63,8 @@ class Sweep:
             kept, layer = layer.counts.nonzero()[:, 0], layer._replace(counts=None)  # type: ignore[union-attr]
         scores = weight.new_zeros((len(layer.hidden), self._settings.width), dtype=wide)
         found = {name: weight.new_zeros(getattr(layer, name).shape, dtype=wide) for name in wanted}
-        room = weight.new_empty((min(self._size, len(kept)), len(weight)), dtype=wide)
+        width = len(weight) + (-len(weight) % _ALIGNED_ENTRIES if weight.is_cpu else 0)
+        room = weight.new_empty((min(self._size, len(kept)), width), dtype=wide)[:, : len(weight)]
         finite = weight
         if "hidden" in wanted and not (reads and _is_finite(weight)):
             finite = weight.nan_to_num(0, 0, 0)
@@ -118,7 +121,8 @@ class Sweep:
             return
         dtype = slope_dtype(weight)
         hidden, of_hidden = hidden.nan_to_num(0, 0, 0).to(dtype), slopes.new_zeros(hidden.shape)
-        for classes in [slice(None)] if weight.dtype == slopes.dtype else self._slices:
+        at_once = weight.dtype == slopes.dtype and not weight.is_cpu
+        for classes in [slice(None)] if at_once else self._slices:
             part = slopes[:, classes].to(dtype)
             if "hidden" in found:
                 _add_product(of_hidden, part, weight[classes].to(dtype))

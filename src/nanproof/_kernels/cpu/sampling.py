@@ -51,7 +51,7 @@ class Sampling(NamedTuple):
 
 
 def plan_draws(task: Task, layouts: Sequence[Layout | None]) -> Plan | str:
-    """The arrays are the scores, mask, temperature, filters, the key's words and the row counter."""
+    """The arrays are the scores, mask, temperature, filters, the key's words and row counter."""
     count, replacement, are_probs = task.options
     if count == 0:
         return "there is nothing to draw"
