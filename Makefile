@@ -9,13 +9,16 @@ PYTEST = OMP_WAIT_POLICY=passive $(BIN)/pytest -n auto --dist worksteal $(ARGS)
 # pip compiles nothing, so Python has to keep the bytecode of what it imports.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: conformance test test-newest install-newest lint benchmark
+.PHONY: conformance test test-all test-newest install-newest lint benchmark
 
 conformance: $(VENV)/.installed
 	$(BIN)/nanproof conformance $(ARGS)
 
 test: $(VENV)/.installed
 	$(PYTEST)
+
+test-all: $(VENV)/.installed
+	$(PYTEST) -m ""
 
 test-newest: BIN := $(NEWEST_VENV)/bin
 test-newest: install-newest

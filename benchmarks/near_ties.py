@@ -9,7 +9,7 @@ import nanproof as nf
 from benchmarks.report import table
 from nanproof._core import routes
 
-_CONVERTERS = {
+CONVERTERS = {
     "numpy": ("numpy", "asarray"),
     "torch": ("torch", "from_numpy"),
     "jax": ("jax.numpy", "asarray"),
@@ -23,7 +23,7 @@ def measure(backends: Sequence[str]) -> str:
     for classes in (16, 1024, 20004):
         logits = 3 * np.random.default_rng(0).standard_normal((_ROWS, classes), np.float32)
         expected, counts = nf.sample(logits, seed=0, num_samples=_DRAWS), []
-        for module, function in map(_CONVERTERS.get, backends):
+        for module, function in map(CONVERTERS.get, backends):
             array = getattr(import_module(module), function)(logits)
             with routes.suspended():
                 draws = nf.sample(array, seed=0, num_samples=_DRAWS)

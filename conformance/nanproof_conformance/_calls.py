@@ -59,7 +59,8 @@ class Call:
             result = function(*[named[name] for name in positional], **keywords, **options)
             if options.get("return_sign"):
                 return result[0]
-            return result[1] if options.get("return_weights") else result
+            is_pair = options.get("return_weights") or options.get("return_entropy")
+            return result[1] if is_pair else result
 
         return bound
 

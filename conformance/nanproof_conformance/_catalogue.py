@@ -28,6 +28,7 @@ FAMILIES = {
 
 _WIDTH = 5
 _MIXED_ROWS = 16
+_CALLS = 5
 #: JAX leaves the gradient of a smaller array to the formula.
 _KERNEL_ENTRIES = 2**14
 _MILLION = 1_000_000
@@ -49,7 +50,7 @@ def problems(
             yield from maker.rows(family, random_rows)
         if "mixed" in families and (first or variant.also_by or variant.mixes_dtypes):
             yield from maker.mixed()
-        if first or variant.reshaped:
+        if (first or variant.reshaped) and record.batches:
             for name in ("axes", "long", "large", "split"):
                 if name in families:
                     yield from getattr(maker, name)()
@@ -95,6 +96,8 @@ class _Maker:
 
     def _result_shape(self, arrays: Batch) -> Shape:
         shape = next(iter(arrays.values())).shape
+        if not self.record.batches:
+            return shape[: 2 if self.variant.options.get("reduction", "none") == "none" else 1]
         if self.record.form == "head":
             weights = self.variant.options.get("return_weights")
             return (*shape[:2], arrays["value"].shape[1 if weights else 2])
@@ -117,6 +120,11 @@ class _Maker:
     def _rows(
         self, source: Source, family: str, random: int, special: int | None
     ) -> Iterator[Problem]:
+        if not self.record.batches:
+            samples = self._samples(source, self._special_and_random(source, _WIDTH, 2 * _CALLS))
+            for index in range(_CALLS):
+                yield self._problem(family, f"call {index}", samples, Layout(np.array(index)))
+            return
         if self.variant.options.get("reduction", "none") != "none":
             yield from self._reduced(source, family)
             return

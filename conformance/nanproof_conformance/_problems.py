@@ -13,7 +13,7 @@ from ._layouts import Layout
 from ._oracle.evaluate import Answer, Exact, Question, answer
 from ._records import Record
 
-_DRAW_OPTIONS = ("seed", "num_samples", "replacement", "on_invalid")
+_DRAW_OPTIONS = ("seed", "step", "num_samples", "replacement", "on_invalid")
 
 
 @dataclass(eq=False)

@@ -16,6 +16,7 @@ from nanproof._functions.entropies import entropy, entropy_from_logits
 from nanproof._functions.filters import filter_logits
 from nanproof._functions.logarithms import log1mexp, logaddexp, logsubexp, xlogx, xlogy
 from nanproof._functions.losses import cross_entropy, log_prob, nll_loss
+from nanproof._functions.output_layer import linear_cross_entropy, linear_log_prob
 from nanproof._functions.repair import (
     apply_where,
     divide_no_nan,
@@ -62,6 +63,8 @@ __all__ = [
     "kl_divergence",
     "kl_divergence_from_logits",
     "kl_estimate",
+    "linear_cross_entropy",
+    "linear_log_prob",
     "log1mexp",
     "log_cosh",
     "log_prob",

@@ -5,6 +5,7 @@ import pytest
 from nanproof_conformance import _cases
 from nanproof_conformance._matrix import FRAMEWORKS
 from nanproof_conformance._records import RECORDS
+from sampled import exhaustive
 
 
 def passes(conformance, backend, mode, options):
@@ -22,10 +23,10 @@ def passes(conformance, backend, mode, options):
         ("numpy", "kernels-off"),
         ("torch", "eager"),
         ("torch", "kernels-off"),
-        ("jax", "eager"),
+        exhaustive("jax", "eager"),
         ("jax", "jit"),
         ("tensorflow", "eager"),
-        ("tensorflow", "kernels-off"),
+        exhaustive("tensorflow", "kernels-off"),
         ("tensorflow", "function"),
         ("tensorflow", "xla"),
         ("array-api-strict", "eager"),
@@ -116,10 +117,11 @@ def test_split_arrays_match_and_are_never_gathered(conformance, backend, mode):
     assert held == ({"by batch"} if mode == "distribute" else {"by batch", "by class"})
 
 
-def test_the_triton_kernels_hold_in_the_interpreter(conformance):
+@pytest.mark.parametrize("inputs", ["rows", exhaustive("options")])
+def test_the_triton_kernels_hold_in_the_interpreter(conformance, inputs):
     pytest.importorskip("triton")
     functions = [name for name, record in RECORDS.items() if record.has_triton_kernels]
-    options = f"--function {','.join(functions)} --inputs rows,options"
+    options = f"--function {','.join(functions)} --inputs {inputs}"
     run = conformance(f"--backend torch {options}", device="triton-interpreter")
     assert run.status == 0, run.output
     assert {result.target for result in run.report.results} == {"torch/eager/triton-interpreter"}

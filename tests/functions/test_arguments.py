@@ -42,7 +42,7 @@ BAD_CALLS = [
     (lambda x: nf.attention(x, x[:, :2], x), ValueError, "`query`.*`key`.*features"),
     (lambda x: nf.attention(x[:1], x, x, causal=True), ValueError, "lower_right"),
     (lambda x: nf.attention(x, x, x, bias=[True, False]), TypeError, "`bias`.*`where`"),
-    (lambda x: nf.filter_logits(x, top_k=0), ValueError, "`top_k` must be at least 1"),
+    (lambda x: nf.filter_logits(x, top_k=-1), ValueError, "`top_k` must be at least 0"),
     (lambda x: nf.filter_logits(x, top_p=1.5), ValueError, "`top_p`"),
     (lambda x: nf.sample(x, seed=-1), ValueError, "`seed`"),
     (lambda x: nf.sample(x, seed=2**31), ValueError, "`seed`"),

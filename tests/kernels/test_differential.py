@@ -1,6 +1,7 @@
 """Every route against the formula, on random shapes, strides, axes, masks and mixes of dtypes."""
 
 import inspect
+import itertools
 import zlib
 from pathlib import Path
 from unittest import mock
@@ -13,6 +14,7 @@ import nanproof as nf
 from frameworks import FRAMEWORKS
 from nanproof._core import routes
 from nanproof_conformance._records import RECORDS
+from sampled import exhaustive, one_in
 
 SEEDS = range(2)
 # About a vector, a block of plain sums, the rows whose sums are kept, and a tile.
@@ -167,8 +169,9 @@ def assert_alike(case, found, expected):
         assert_array_equal(np.isfinite(got), np.isfinite(wanted))
 
 
-@pytest.mark.parametrize("seed", SEEDS)
-@pytest.mark.parametrize("name", NAMES)
+@pytest.mark.parametrize(
+    ("name", "seed", "fw"), one_in(3, itertools.product(NAMES, SEEDS, FRAMEWORKS)), indirect=["fw"]
+)
 def test_kernels_give_what_the_formula_does(fw, name, seed, monkeypatch):
     if fw.name == "jax":
         monkeypatch.setattr("nanproof._backends.jax.kernels._FEWEST_ENTRIES", 0)
@@ -181,7 +184,7 @@ def test_kernels_give_what_the_formula_does(fw, name, seed, monkeypatch):
         assert_alike(case, found, case.results(fw, wrap))
 
 
-@pytest.mark.parametrize("seed", range(8))
+@pytest.mark.parametrize("seed", one_in(2, range(8)))
 @pytest.mark.parametrize("name", [name for name in DERIVED if RECORDS[name].form != "entry"])
 def test_the_portable_route_gives_what_the_formula_does(name, seed, monkeypatch):
     fw, case = FRAMEWORKS["torch"](), Case(name, seed)
@@ -221,14 +224,14 @@ def test_lean_graphs_give_what_the_formula_does(name, seed, taken):
         assert_alike(case, found, case.results(fw))
 
 
-def compare_in_the_interpreter(seeds):
+def compare_in_the_interpreter(names, seeds):
     """Run by the test below. A false alarm of the self-check would show as the portable route."""
     from nanproof._backends.torch import backend
     from nanproof_conformance._backends.torch_audits import guarded_buffers
 
     backend._LARGEST_SELECTION = -1  # that shortcut is the CPU's alone
     fw, compared = FRAMEWORKS["torch"](), 0
-    for case in (Case(name, seed) for name in DERIVED for seed in seeds):
+    for case in (Case(name, seed) for name in names for seed in seeds):
         case.dtypes = {key: dtype.replace("64", "32") for key, dtype in case.dtypes.items()}
         with nf.record_routes() as taken, guarded_buffers():
             found = case.results(fw)
@@ -240,11 +243,13 @@ def compare_in_the_interpreter(seeds):
     return compared
 
 
-def test_the_triton_kernels_give_what_the_formula_does(python):
+@pytest.mark.parametrize("third", [0, exhaustive(1), exhaustive(2)])
+def test_the_triton_kernels_give_what_the_formula_does(python, third):
+    names = DERIVED[third::3]
     pytest.importorskip("triton")
     code = f"""
         import runpy, sys
         sys.path.insert(0, {str(Path(__file__).parents[1])!r})
-        print(runpy.run_path({__file__!r})["compare_in_the_interpreter"]([0]))
+        print(runpy.run_path({__file__!r})["compare_in_the_interpreter"]({names}, [0]))
     """
-    assert python(code, TRITON_INTERPRET="1", NANPROOF_KERNELS="triton") == str(len(DERIVED))
+    assert python(code, TRITON_INTERPRET="1", NANPROOF_KERNELS="triton") == str(len(names))

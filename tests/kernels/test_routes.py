@@ -1,6 +1,7 @@
 """Every function takes the route that the docs promise, and says so."""
 
 import inspect
+import itertools
 from dataclasses import replace
 
 import numpy as np
@@ -12,10 +13,11 @@ from frameworks import FRAMEWORKS, normal
 from nanproof._calls.rows import elementwise, over_rows
 from nanproof._core.op import op
 from nanproof_conformance._records import RECORDS
+from sampled import one_in
 from suite_calls import run_call, suite_calls
 
-# A selection is left to the framework where that is quicker, and attention has routes of its own.
-ONE_ROUTE = [name for name in RECORDS if name not in ("apply_where", "attention")]
+# A selection is left to the framework where that is quicker, and products have their own routes.
+ONE_ROUTE = [name for name, r in RECORDS.items() if name != "apply_where" and r.form != "head"]
 LOSSES = [
     name
     for name, record in RECORDS.items()
@@ -44,20 +46,21 @@ def test_eager_calls_run_kernels_with_every_option(name, framework):
             assert max(route.launches for route in routes) <= 2
 
 
-@pytest.mark.parametrize("dtype", ["float16", "bfloat16", "float64"])
-@pytest.mark.parametrize("name", ONE_ROUTE)
+@pytest.mark.parametrize(
+    ("name", "dtype"), one_in(4, itertools.product(ONE_ROUTE, ["float16", "bfloat16", "float64"]))
+)
 def test_every_dtype_has_kernels(name, dtype):
     pytest.importorskip("torch")
     assert_kernels("torch", "eager", *suite_calls(name, ["rows"], dtype).values())
 
 
-@pytest.mark.parametrize("name", ONE_ROUTE)
+@pytest.mark.parametrize("name", one_in(3, ONE_ROUTE))
 def test_jax_jit_runs_kernels_on_large_arrays(name):
     pytest.importorskip("jax")
     assert_kernels("jax", "jit", next(iter(suite_calls(name, ["large"]).values())))
 
 
-@pytest.mark.parametrize("name", ONE_ROUTE)
+@pytest.mark.parametrize("name", one_in(3, ONE_ROUTE[::-1]))
 def test_torch_compile_runs_kernels(name, monkeypatch):
     torch = pytest.importorskip("torch")
     compile_with = torch.compile  # Inductor would only call the same operators, more slowly

@@ -12,6 +12,7 @@ import nanproof as nf
 from nanproof._kernels.cuda import tiling
 from nanproof._kernels.request import Request
 from nanproof_conformance._records import RECORDS
+from sampled import one_in
 from suite_calls import run_call, suite_calls
 
 pytestmark = pytest.mark.skipif(
@@ -77,7 +78,7 @@ def compiled(plans, capability):
             yield triton.compile(source, GPUTarget("cuda", capability, 32), launch.options)
 
 
-@pytest.mark.parametrize("name", WITH_KERNELS)
+@pytest.mark.parametrize("name", one_in(5, WITH_KERNELS))
 def test_every_kernel_compiles_for_ampere_and_hopper(plans, name):
     for call in list(suite_calls(name).values())[:4]:
         run_call("torch", "eager", replace(call, checks="off"))

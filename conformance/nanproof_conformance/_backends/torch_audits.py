@@ -88,7 +88,7 @@ class _Audit(TorchDispatchMode):  # type: ignore[misc]
         first = next(iter(call.arrays.values()))
         # A sort gives an index for each entry, and a draw is an index.
         ranks = call.function in ("filter_logits", "sample", "sample_probs")
-        is_wide = first.ndim > 1 and min(first.shape) > 1 and call.function != "attention"
+        is_wide = first.ndim > 1 and min(first.shape) > 1 and RECORDS[call.function].form != "head"
         self._widest_index = first.size if is_wide and not ranks else None
 
     def __torch_dispatch__(self, operator: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:

@@ -37,7 +37,7 @@ class Record:
     name: str
     definition: Callable[..., Any]
     #: "entry" works entry by entry, "row" maps a row to a row, "total" maps it to a number,
-    #: "loss" does that and can reduce a batch, "head" is attention, and "draw" is a sampler.
+    #: "loss" does that and can reduce a batch, "head" takes matrices, and "draw" is a sampler.
     form: Literal["entry", "row", "total", "loss", "head", "draw"]
     operands: Mapping[str, Domain]
     variants: tuple[Variant, ...] = (Variant(),)
@@ -53,6 +53,8 @@ class Record:
     splits: bool = False
     #: Whether the place of an entry in its row matters, so that no row is made by repeating some.
     ordered: bool = False
+    #: Whether one call can take many samples. If not, each sample is a call of its own.
+    batches: bool = True
 
     @property
     def parameters(self) -> tuple[str, ...]:

@@ -59,6 +59,11 @@ class checks:
         _state.mode = self._outer.pop()
 
 
+def may_wait() -> bool:
+    """Whether a call may wait for the device, as it does to check values."""
+    return _state.mode != "off"
+
+
 class Fault(NamedTuple):
     """One way in which an argument's values can be wrong."""
 

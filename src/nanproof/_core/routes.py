@@ -28,9 +28,9 @@ class Route(NamedTuple):
     operation : str
         The step. Most functions are a single step of their own name.
     direction : {"forward", "backward"}
-    name : {"kernel", "triton", "portable", "graph", "native", "formula"}
-        A fused CPU kernel, a Triton kernel, lean torch operations, a lean TensorFlow graph, the
-        framework's own fused operation, or plain array operations.
+    name : {"kernel", "triton", "portable", "graph", "chunked", "native", "formula"}
+        A fused CPU kernel, a Triton kernel, lean torch operations, a lean TensorFlow graph, an
+        output layer in chunks, the framework's own fused operation, or plain array operations.
     reason : str
         Why no faster route was taken; empty for the fastest.
     launches : int

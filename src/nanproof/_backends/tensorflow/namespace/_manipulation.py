@@ -77,7 +77,10 @@ def broadcast_arrays(*arrays: Array) -> tuple[Array, ...]:
         return tensors
     known = functools.reduce(tf.broadcast_static_shape, (x.shape for x in tensors))
     shape = functools.reduce(tf.broadcast_dynamic_shape, map(tf.shape, tensors))
-    return tuple(tf.ensure_shape(tf.broadcast_to(x, shape), known) for x in tensors)
+    results = tuple(tf.broadcast_to(x, shape) for x in tensors)
+    for result in results:
+        result.set_shape(known)  # in a graph, forward mode fails on `ensure_shape`
+    return results
 
 
 def concat(arrays: Sequence[Array], /, *, axis: int | None = 0) -> Array:
