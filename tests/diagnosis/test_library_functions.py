@@ -51,6 +51,14 @@ EDGES = [
     ("cosine_similarity", [VECTORS, VECTORS[::-1]], {}),
     ("angle", [VECTORS, VECTORS], {}),
     ("filter_logits", [ROWS], {"top_k": 1}),
+    ("atan2", [[0.0, inf, 1.0], [0.0, inf, -inf]], {}),
+    ("mean", [HIDDEN], {"weights": KEEP}),
+    ("standardize", [VECTORS], {}),
+    ("logsumexp", [ROWS], {"weights": PROBS}),
+    ("logcumsumexp", [ROWS], {}),
+    ("segment_softmax", [ROWS], {"segment_ids": [1, 0, -1, 1]}),
+    ("js_divergence_from_logits", [ROWS, ROWS[::-1]], {}),
+    ("kl_estimate", [ROWS, ROWS[::-1]], {}),
 ]
 
 

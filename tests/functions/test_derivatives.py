@@ -43,6 +43,10 @@ CALLS = {
     "std": lambda x, y: nf.std(x, correction=1),
     "cosine_similarity": nf.cosine_similarity,
     "angle": nf.angle,
+    "mean": lambda x, y: nf.mean(x, where=MASK, weights=y),
+    "standardize": lambda x, y: nf.standardize(x, eps=y[0, 0]),
+    "logcumsumexp": lambda x, y: nf.logcumsumexp(x, reverse=True),
+    "segment_logsumexp": lambda x, y: nf.segment_logsumexp(x, [1, 0, -1, 1], 2, axis=1),
 }
 
 LOGITS = [[-np.inf] * 3, [0, -np.inf, 1], [np.inf, np.inf, 0], [3e38, -3e38, 0], [0, 0, 0]]
@@ -55,6 +59,10 @@ EDGES = {
     **dict.fromkeys(["norm", "normalize", "std"], (ZEROS,)),
     **dict.fromkeys(["xlogy", "divide_no_nan", "kl_divergence", "logsubexp"], (ZEROS, ZEROS)),
     **dict.fromkeys(["cosine_similarity", "angle"], (ZEROS, ZEROS)),
+    **dict.fromkeys(["log_softplus", "log_cosh", "logcumsumexp"], (LOGITS,)),
+    **dict.fromkeys(["js_divergence_from_logits", "atan2"], (LOGITS, LOGITS)),
+    **dict.fromkeys(["inverse_softplus", "var", "standardize", "rms_normalize"], (ZEROS,)),
+    "kl_estimate": ([-np.inf, -np.inf, -200], [-np.inf, 0, 0]),
     "log1mexp": ([0, -np.inf],),
     "multiply_no_nan": ([np.inf, 1], [0.0, 0.0]),
     "cross_entropy": (LOGITS, [[1.0, 0.0, 0.0]] * 5),

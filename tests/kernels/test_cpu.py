@@ -126,6 +126,7 @@ def test_draws_and_filters_are_the_formulas(length, replacement):
         (nf.logsumexp, 0),
         (nf.entropy_from_logits, 0),
         (nf.weight_entropy, 0),
+        (lambda x, axis: nf.log_prob(x, np.arange(1024), axis, temperature=0.7), 0),
         (lambda x, axis: nf.cosine_similarity(x, x, axis), 0),
         (lambda x, axis: nf.cross_entropy(x, np.arange(1024), axis, label_smoothing=0.1), 0),
         (lambda x, axis: nf.sigmoid_cross_entropy(x, 0.5), 0),
