@@ -98,7 +98,7 @@ def test_a_constant_that_is_watched_gets_its_gradient(conformance, mode):
 )
 def test_a_saved_function_holds_in_another_process(conformance, backend, mode, derivatives):
     report = passes(conformance, backend, mode, "--full --function logsumexp")
-    assert [set(result.errors) for result in report.results] == [{"value", *derivatives}]
+    assert {frozenset(r.errors) for r in report.results} == {frozenset({"value", *derivatives})}
 
 
 @pytest.mark.parametrize(

@@ -86,8 +86,8 @@ class _Audit(TorchDispatchMode):  # type: ignore[misc]
         # An option that is given as a list has to be uploaded, in both calls that a program makes.
         self._uploads = 2 * sum(isinstance(option, list) for option in call.options.values())
         first = next(iter(call.arrays.values()))
-        # A sort gives an index for each entry, and a draw is an index.
-        ranks = call.function in ("filter_logits", "sample", "sample_probs")
+        # A sort gives an index for each entry, as does the top of each prefix, and a draw is one.
+        ranks = call.function in ("filter_logits", "logcumsumexp", "sample", "sample_probs")
         is_wide = first.ndim > 1 and min(first.shape) > 1 and RECORDS[call.function].form != "head"
         self._widest_index = first.size if is_wide and not ranks else None
 
@@ -100,7 +100,8 @@ class _Audit(TorchDispatchMode):  # type: ignore[misc]
             return result
         if result.dtype == torch.float64 and not self._has_float64:
             self.faults.append(f"{name} makes float64, which the work does not need")
-        if result.dtype == torch.int64 and result.ndim > 1 and result.numel() == self._widest_index:
+        is_stored = result.ndim > 1 and all(result.stride())  # unlike a broadcast view
+        if result.dtype == torch.int64 and is_stored and result.numel() == self._widest_index:
             self.faults.append(f"{name} makes an int64 for each entry")
         if name in ("_to_copy", "copy_") and any(torch.is_tensor(a) and a.is_cpu for a in args):
             self._uploads -= 1

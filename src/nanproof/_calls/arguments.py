@@ -153,8 +153,7 @@ class Arguments:
         """An option that is a number of at least 0, or a 0-d array; None for the number 0."""
         given = self._given[name]
         if name not in self._native and not isinstance(given, np.ndarray):
-            highest = 1 if name == "label_smoothing" else LARGEST[self.working]
-            return check_number(name, given, 0, highest) or None
+            return check_number(name, given, 0, _highest(name, self.working)) or None
         array = self.floats(name)
         if shape := self.backend.shape(array):
             raise ValueError(f"`{name}` has shape {shape}; it must be a number or a 0-d array.")
@@ -200,11 +199,15 @@ def plain_operands(
     return (backend, dtype) if dtype else None
 
 
+def _highest(option: str, dtype: str) -> float:
+    return 1 if option == "label_smoothing" else LARGEST[dtype]
+
+
 def plain_options(options: Mapping[str, ArrayLike]) -> list[float | None] | None:
     """Options as `Arguments.option` gives them, if they need no checks."""
     found: list[float | None] = []
     for name, value in options.items():
-        if type(value) is float and name in _NEUTRAL and 0 <= value <= 1:
+        if type(value) is float and name in _NEUTRAL and 0 <= value <= _highest(name, "float32"):
             found.append(None if value == _NEUTRAL[name] else value)
         elif value is None and name not in _NEUTRAL:
             found.append(None)

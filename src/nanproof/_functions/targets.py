@@ -241,7 +241,8 @@ class ClassRows:
         return backend.finish(checked(backend, loss, symptom, self._faults))
 
     def _faults(self) -> list[Fault]:
-        backend, found = self._backend, list[Fault]()
+        backend = self._backend
+        found: list[Fault] = []
         task = Task(_invalid_rows, self._dtype, self._axis, True, (self._ignore_index,))
         invalid = backend.evaluate(task, self._arrays())
         if self._class_weight is not None:
