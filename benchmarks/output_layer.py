@@ -8,7 +8,6 @@ Every call makes the mean loss and, except on NumPy, its gradients by `hidden` a
 import argparse
 import math
 import multiprocessing
-import os
 from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor
 from functools import partial
@@ -28,10 +27,10 @@ FUSED = "`nf.linear_cross_entropy`"
 Groups = dict[str, dict[str, Callable[[], Any]]]
 
 
-def inputs(tokens: int = TOKENS) -> tuple[Any, Any, Any]:
+def inputs(tokens: int = TOKENS, classes: int = CLASSES) -> tuple[Any, Any, Any]:
     rng = np.random.default_rng(0)
-    hidden, weight = (rng.standard_normal((n, FEATURES), np.float32) for n in (tokens, CLASSES))
-    return hidden, weight / 16, rng.integers(CLASSES, size=tokens)
+    hidden, weight = (rng.standard_normal((n, FEATURES), np.float32) for n in (tokens, classes))
+    return hidden, weight / 16, rng.integers(classes, size=tokens)
 
 
 def on_torch() -> Groups:
@@ -77,8 +76,7 @@ def on_jax() -> Groups:
     return {"JAX, `jit`": {"plain": step(plain), FUSED: step(nf.linear_cross_entropy)}}
 
 
-def on_tensorflow() -> Groups:
-    os.environ["TF_USE_SYSTEM_ALLOCATOR"] = "1"  # its own keeps freed memory, and hides the peak
+def on_tensorflow(tokens: int = TOKENS, classes: int = CLASSES) -> Groups:
     import tensorflow as tf
 
     def plain(hidden: Any, weight: Any, target: Any) -> Any:
@@ -93,7 +91,7 @@ def on_tensorflow() -> Groups:
                 value = loss(*arrays)
             return value, tape.gradient(value, arrays[:2])
 
-        return partial(compiled, *map(tf.constant, inputs()))
+        return partial(compiled, *map(tf.constant, inputs(tokens, classes)))
 
     return {
         title: {"plain": step(plain, xla), FUSED: step(nf.linear_cross_entropy, xla)}
@@ -125,7 +123,7 @@ def measure(backend: str, turns: int) -> list[list[str]]:
         def timed(name: str, call: Callable[[], Any], seconds: Any = seconds) -> None:
             seconds[name] = min(seconds[name], wall_clock(call, 1))
 
-        for call in calls.values():
+        for call in calls.values() if len(calls) > 1 else ():  # a lone call is warm already
             call()
         for _ in range(turns if len(calls) > 1 else 1):
             for name, call in calls.items():
@@ -137,14 +135,27 @@ def measure(backend: str, turns: int) -> list[list[str]]:
     return rows
 
 
+def first_tensorflow_peak(title: str, name: str) -> str:
+    """TensorFlow keeps the memory that it frees, so only a first call shows its peak."""
+    on_tensorflow(8, 8)[title][name]()  # loads the compilers
+    return f"{peak_bytes(on_tensorflow()[title][name]) / 2**20:.0f}"
+
+
+def in_new_process(function: Callable[..., Any], *arguments: Any) -> Any:
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+        return pool.submit(function, *arguments).result()
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
     parser.add_argument("--backend", nargs="+", choices=BACKENDS, default=list(BACKENDS))
     parser.add_argument("--turns", type=int, default=2)
     options, rows = parser.parse_args(), []
-    for backend in options.backend:  # a process each, so that none sees another's memory
-        with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
-            rows += pool.submit(measure, backend, options.turns).result()
+    for backend in options.backend:
+        for row in in_new_process(measure, backend, options.turns):
+            if backend == "tensorflow":
+                row[-1] = in_new_process(first_tensorflow_peak, *row[:2])
+            rows.append(row)
     print(table(["framework", "call", "seconds", "speed", "peak, MiB"], rows))
 
 
