@@ -64,12 +64,12 @@ class NumpyBackend(Backend):
 
     def scatter_sum(self, array: Array, index: Array, count: int) -> Array:
         sums = np.zeros((*array.shape[:-1], count), array.dtype)
-        np.add.at(sums, (..., index), array)
+        np.add.at(sums, (..., index), array)  # type: ignore[arg-type]
         return sums
 
     def scatter_max(self, array: Array, index: Array, count: int) -> Array:
         largest = np.full((*array.shape[:-1], count), array.min(initial=0))
-        np.maximum.at(largest, (..., index), array)
+        np.maximum.at(largest, (..., index), array)  # type: ignore[arg-type]
         return largest
 
 
