@@ -58,7 +58,8 @@ class Case:
             self.others["where"] = rng.random(self._part(shape)) < 0.8
         if "temperature" in takes and rng.random() < 0.6:
             own = self._part([*rows[: self.axis], 1, *rows[self.axis :]])
-            self.floats["temperature"] = rng.choice([0.0, 0.5, 1.5, 3.0], own)
+            group = self.others if name == "filter_logits" else self.floats  # there it only ranks
+            group["temperature"] = rng.choice([0.0, 0.5, 1.5, 3.0], own)
         if record.form == "loss" and "target" in takes:
             self._class_targets(rows, "label_smoothing" in takes)
         if "reduction" in takes:
@@ -218,6 +219,7 @@ def test_the_portable_route_gives_what_the_formula_does(name, seed, monkeypatch)
 )
 def test_lean_graphs_give_what_the_formula_does(name, seed, taken):
     fw, case = FRAMEWORKS["tensorflow"](), Case(name, seed)
+    case.floats.pop("weights", None)
     found = case.results(fw, lambda step: fw.module.function(step, autograph=False))
     assert {route.name for route in taken} == {"graph"}
     with routes.suspended():

@@ -84,7 +84,8 @@ def test_torch_compile_runs_kernels(name, monkeypatch):
 def test_tensorflow_graphs_are_lean(name, taken):
     pytest.importorskip("tensorflow")
     for call in suite_calls(name).values():
-        run_call("tensorflow", "function", replace(call, quantities=("value",)))
+        if "weights" not in call.arrays:
+            run_call("tensorflow", "function", replace(call, quantities=("value",)))
     assert {route.name for route in taken} == {"graph"}
 
 

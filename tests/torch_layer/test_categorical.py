@@ -122,8 +122,12 @@ def test_halves_keep_their_dtype():
         (lambda x: Categorical(x[0]), ValueError, "needs an axis of classes"),
         (lambda x: Categorical(x, mask=x), TypeError, "may be additive"),
         (lambda x: Categorical(x, mask=[True] * 2), ValueError, r"`mask` has shape \(2,\)"),
-        (lambda x: Categorical(x * torch.tensor([1, 1, -1])), ValueError, "parameter probs"),
-        (lambda x: Categorical(logits=x * NAN), ValueError, "parameter logits"),
+        (
+            lambda x: Categorical(x * torch.tensor([1, 1, -1]), validate_args=True),
+            ValueError,
+            "parameter probs",
+        ),
+        (lambda x: Categorical(logits=x * NAN, validate_args=True), ValueError, "parameter logits"),
         (lambda x: Categorical(x).log_prob(torch.tensor(3)), ValueError, r"in \[0, 3\)"),
     ],
 )
