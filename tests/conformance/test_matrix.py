@@ -58,6 +58,13 @@ def test_every_function_holds_on_special_and_random_rows(conformance):
     assert {result.status for result in report.results} == {"passed"}
 
 
+def test_a_graph_optimiser_hides_no_nan_weight(conformance):
+    report = passes(
+        conformance, "tensorflow", "function", "--inputs options --function mean,logsumexp"
+    )
+    assert {result.status for result in report.results} == {"passed"}
+
+
 def test_subnormal_and_equal_inputs_hold_under_xla(conformance):
     options = "--full --dtype float32 --inputs rows --function divide_no_nan,xlogx,sqrt,angle"
     report = passes(conformance, "jax", "jit", options)

@@ -55,6 +55,15 @@ def is_zero(backend: Backend, x: Array) -> Array:
     return backend.xp.equal(backend.stop_gradient(x) * 2.0, 0.0)
 
 
+def is_present(backend: Backend, weight: Array) -> Array:
+    """True for a weight that is normal, infinite or NaN.
+
+    TensorFlow's graph optimiser turns `~(a < b)` into `a >= b`, which would pass over NaN.
+    """
+    xp = backend.xp
+    return (xp.abs(weight) >= SMALLEST_NORMAL[backend.dtype_of(weight)]) | xp.isnan(weight)
+
+
 def zero_unless_nan(backend: Backend, x: Array) -> Array:
     """0, or NaN where `x` is. A compiler would fold `0 * x`."""
     return backend.xp.where(backend.xp.isnan(x), backend.stop_gradient(x), 0.0)

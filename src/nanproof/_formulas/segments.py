@@ -26,7 +26,7 @@ class Segments:
         self._count, self._room = count, count + 1
         ids = xp.where(ids >= count, count - 1, ids)
         self._ids = ids = xp.where(ids < 0, 0, ids)
-        self._positions = backend.arange(self._length, ids)
+        self._positions = backend.cast(backend.arange(self._length, ids), "int32")
 
         # Each level of the tree: the slot that each of the last level's joins, and how many it has.
         self._levels: list[tuple[Array, Any]] = []

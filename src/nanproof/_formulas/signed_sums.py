@@ -3,9 +3,8 @@
 import math
 
 from nanproof._core.backend import Backend
-from nanproof._core.dtypes import SMALLEST_NORMAL
 from nanproof._core.typing import Array
-from nanproof._formulas.guards import masked, relative_change
+from nanproof._formulas.guards import is_present, masked, relative_change
 
 
 class SignedSum:
@@ -17,7 +16,7 @@ class SignedSum:
     def __init__(self, backend: Backend, x: Array, mask: Array | None, weights: Array) -> None:
         xp, stop = backend.xp, backend.stop_gradient
         weights = masked(backend, weights, mask)
-        present = ~(xp.abs(weights) < SMALLEST_NORMAL[backend.dtype_of(x)])
+        present = is_present(backend, weights)
         live = present & xp.isfinite(x) & xp.isfinite(weights)
         unbounded = present & ~((x < math.inf) & xp.isfinite(weights))
         limit = xp.where(x > -math.inf, stop(weights) * math.inf, math.nan)

@@ -4,11 +4,11 @@ from nanproof._calls.arguments import check_flag, check_number
 from nanproof._calls.dispatch import public
 from nanproof._calls.rows import over_rows
 from nanproof._core.backend import Backend
-from nanproof._core.dtypes import LARGEST, SMALLEST_NORMAL
+from nanproof._core.dtypes import LARGEST
 from nanproof._core.op import op
 from nanproof._core.typing import Array, ArrayLike, ArrayT, Axis, Input
 from nanproof._formulas import closed_lengths
-from nanproof._formulas.guards import masked, nan_if_bad, stop_at_infinity, with_value
+from nanproof._formulas.guards import is_present, masked, nan_if_bad, stop_at_infinity, with_value
 from nanproof._formulas.moments import (
     Deviations,
     Extent,
@@ -114,7 +114,7 @@ def _mean(backend: Backend, x: Array, mask: Array | None, weights: Array | None)
 
 def _weighted_mean(backend: Backend, x: Array, weights: Array) -> Array:
     xp, stop = backend.xp, backend.stop_gradient
-    present = ~(weights < SMALLEST_NORMAL[backend.dtype_of(x)])
+    present = is_present(backend, weights)
     x, weights = xp.where(present, x, 0.0), xp.where(present, weights, 0.0)
     # The largest weight becomes 4, so that a difference of entries over the total is in range.
     peak = backend.max(stop(weights))
