@@ -28,15 +28,18 @@ def within_range(backend: Backend, x: Array) -> Array:
 def constant_sum(backend: Backend, x: Array, count: Array | None = None) -> Array:
     """Row sums, over `count` if that is given, with no derivative.
 
-    Both sums fit in one pass, where finding a scale first would take two.
+    A magnified sum has no subnormal step for XLA to flush, and a shrunk one serves where that
+    overflows. Both fit in one pass, where finding a scale first would take two.
     """
     xp, value = backend.xp, backend.stop_gradient(x)
-    plain, shrunk = backend.sum(value), backend.sum(value * (1 / _HEADROOM))
+    magnified, shrunk = backend.sum(value * _HEADROOM), backend.sum(value * (1 / _HEADROOM))
+    in_range = xp.isfinite(magnified)
+    total = xp.where(in_range, magnified, shrunk)
+    unit = xp.where(in_range, 1 / _HEADROOM, _HEADROOM * xp.ones_like(total))
     if count is None:
-        return xp.where(xp.isfinite(plain), plain, shrunk * _HEADROOM)
-    mean = shrunk / count * _HEADROOM
-    mean = xp.where(xp.isfinite(shrunk), within_range(backend, mean), mean)
-    return xp.where(xp.isfinite(plain), plain / count, mean)
+        return total * unit
+    mean = total / count * unit
+    return xp.where(xp.isfinite(total), within_range(backend, mean), mean)
 
 
 class Extent:
