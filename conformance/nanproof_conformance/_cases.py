@@ -38,6 +38,8 @@ def _given(case: dict[str, Any]) -> dict[str, list[Exact]]:
     for gradient in map(np.array, case["gradients"]):
         size = np.abs(gradient)
         allowed_here = _RELATIVE * size + slack + _OF_LARGEST_GRADIENT * size.max()
+        if not np.isnan(value).any():
+            allowed_here = np.nan_to_num(allowed_here)
         gradients.append(Exact.of(gradient, allowed_here / LIMITS["reverse"]))
     return {"value": [Exact.of(value, allowed / LIMITS["value"])], "reverse": gradients}
 

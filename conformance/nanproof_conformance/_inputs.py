@@ -261,6 +261,16 @@ def key_mask(source: Source, batch: Batch) -> None:
     batch["where"] = where
 
 
+def overflows(name: str) -> Extra:
+    """Return an extra that puts an infinity in about half the samples of one array."""
+
+    def extra(source: Source, batch: Batch) -> None:
+        for sample in batch[name][1::2]:
+            sample.flat[source.rng.integers(sample.size)] = inf
+
+    return extra
+
+
 def score_bias(source: Source, batch: Batch) -> None:
     shape = batch["query"].shape[:2] + batch["key"].shape[1:2]
     batch["bias"] = np.where(source.chance(0.2, shape), -inf, source.normal(shape))

@@ -1,12 +1,12 @@
 """What a definition knows about the row that it is evaluating, and what it notes about it."""
 
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
 from math import inf, isinf, nan
 from typing import TypeAlias
 
 from .._dtypes import FloatType
-from .tape import Input, Number, add_up
+from .tape import Input, Number, add_up, history
 
 Row: TypeAlias = Sequence[Input]
 Mask: TypeAlias = Sequence[bool] | None
@@ -43,6 +43,8 @@ class Context:
     slope_convention: str = ""
     #: Whether a derivative rests on a number at the very end of the dtype's range.
     faint: bool = False
+    #: The inputs whose gradient an overflow makes NaN, and the results whose tangent it does.
+    loud: set[Number] = field(default_factory=set)
 
     def count(self, index: int) -> int:
         return 1 if self.counts is None else self.counts[index]
@@ -74,6 +76,14 @@ class Context:
     def overflows(self, exact: Number) -> bool:
         return isinf(self.dtype.working.round(float(exact.value)))
 
+    def alarm(self, result: Number, sources: Sequence[Number]) -> Number:
+        """Return a result, with NaN derivatives if it has `sources` in an overflowed row."""
+        if not sources:
+            return result
+        result = Number(result.value)
+        self.loud.update([result, *(x for x in history(sources) if isinstance(x, Input))])
+        return self.singular("an overflow", result)
+
     def by_convention(self, reason: str, value: Number = NOUGHT) -> Number:
         """Note that the value is a convention, and return it."""
         self.value_convention = self.slope_convention = reason
@@ -83,6 +93,12 @@ class Context:
         """Note that the value has no derivative, and return it."""
         self.slope_convention = reason
         return value
+
+
+def if_infinite(entries: Iterable[Number]) -> list[Number]:
+    """Return all the entries of vectors if one of them is infinite, and else none."""
+    entries = list(entries)
+    return entries if any(abs(entry.value) == inf for entry in entries) else []
 
 
 def kept(row: Row, where: Mask = None) -> dict[int, Input]:

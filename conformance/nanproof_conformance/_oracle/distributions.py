@@ -5,7 +5,7 @@ from math import inf
 from typing import TypeAlias
 
 from . import tape
-from .context import INF, NAN, NEG_INF, NOUGHT, Context, Mask, Row, UnspecifiedError, kept
+from .context import INF, NAN, NEG_INF, NOUGHT, Context, Mask, Row, UnspecifiedError, if_infinite, kept
 from .elementwise import logaddexp, xlogx
 from .tape import Input, Number, Real, mp
 
@@ -55,6 +55,35 @@ def live_log_probs(
     return {index: entry + log_total for index, entry in shifted.items()}
 
 
+def if_overflowed(temperature: Temperature, *rows: Mapping[int, Number]) -> list[Number]:
+    """Return the logits above `-inf` and their temperature if one is `+inf`, and else nothing."""
+    logits = [logit for row in rows for logit in row.values() if logit.value != -inf]
+    given = temperature if isinstance(temperature, list) else []
+    if any(x.is_nan for x in logits) or not all(0 <= x.value < inf for x in given):
+        return []
+    return [*logits, *given] if if_infinite(logits) else []
+
+
+def strict_log_probs(
+    context: Context, logits: Mapping[int, Number], temperature: Temperature = 1.0
+) -> LogProbs | None:
+    """As `live_log_probs`, but a row that holds `+inf` is a NaN row."""
+    if sources := if_overflowed(temperature, logits):
+        context.by_convention("a logit of +inf", context.alarm(NAN, sources))
+        return None
+    return live_log_probs(context, logits, temperature)
+
+
+def _by_entry(
+    context: Context, results: list[Number], logits: Mapping[int, Number], temperature: Temperature
+) -> list[Number]:
+    sources = if_overflowed(temperature, logits)
+    return [
+        context.alarm(result, sources if logits.get(index) in sources else [])
+        for index, result in enumerate(results)
+    ]
+
+
 def probabilities(context: Context, log_probs: Mapping[int, Number]) -> dict[int, Number]:
     return {index: context.probability(tape.exp(entry)) for index, entry in log_probs.items()}
 
@@ -66,16 +95,17 @@ def log_softmax(
     found = live_log_probs(context, logits, temperature)
     if found is None:
         found = dict.fromkeys(logits, NAN)
-    return [found.get(index, NEG_INF) for index in range(len(x))]
+    return _by_entry(context, [found.get(i, NEG_INF) for i in range(len(x))], logits, temperature)
 
 
 def softmax(
     context: Context, x: Row, where: Mask = None, temperature: Temperature = 1.0
 ) -> list[Number]:
-    return [
+    probs = [
         context.probability(tape.exp(entry)) if entry.is_finite else Number(mp.exp(entry.value))
         for entry in log_softmax(context, x, where, temperature)
     ]
+    return _by_entry(context, probs, kept(x, where), temperature)
 
 
 def _weighted_logsumexp(
@@ -88,7 +118,10 @@ def _weighted_logsumexp(
         if not (entry.is_finite and weights[i].is_finite)
     ]
     if limit := sum(limits):
-        return NAN if mp.isnan(limit) or (limit < 0 and not return_sign) else INF
+        if mp.isnan(limit) or (limit < 0 and not return_sign):
+            return NAN
+        sources = if_overflowed(1.0, x)
+        return context.alarm(INF, [*sources, *(weights[i] for i in x if x[i] in sources)])
     x = {index: entry for index, entry in x.items() if entry.is_finite}
     if not x:
         return NEG_INF
@@ -124,7 +157,7 @@ def logsumexp(
         return NAN
     top = max((entry.value for entry in live.values()), default=-inf)
     if abs(top) == inf:
-        return Number(top)
+        return context.alarm(Number(top), if_overflowed(1.0, live))
     for entry in live.values():
         entry.spread = top - entry.value  # a shift moves the value, but no derivative
     return _log_total(context, {index: entry - top for index, entry in live.items()}) + top
@@ -187,7 +220,8 @@ def entropy_from_logits(
     found = live_log_probs(context, kept(logits, where), temperature)
     if found is None:
         return NAN
-    return -context.total({i: p * found[i] for i, p in probabilities(context, found).items()})
+    nats = -context.total({i: p * found[i] for i, p in probabilities(context, found).items()})
+    return context.alarm(nats, if_overflowed(temperature, kept(logits, where)))
 
 
 def kl_divergence(
@@ -226,6 +260,14 @@ def _kl(context: Context, p: Row, q: Row, where: Mask) -> Number:
     return total_or_limit(context, terms)
 
 
+def _pair(
+    context: Context, p: Mapping[int, Number], q: Mapping[int, Number], temperature: Temperature
+) -> list[LogProbs | None]:
+    """Return the log-probabilities of two rows. An overflow in one reaches both gradients."""
+    context.alarm(NAN, if_overflowed(temperature, p, q))
+    return [strict_log_probs(context, logits, temperature) for logits in (p, q)]
+
+
 def kl_divergence_from_logits(
     context: Context,
     p_logits: Row,
@@ -233,8 +275,7 @@ def kl_divergence_from_logits(
     where: Mask = None,
     temperature: Temperature = 1.0,
 ) -> Number:
-    log_p = live_log_probs(context, kept(p_logits, where), temperature)
-    log_q = live_log_probs(context, kept(q_logits, where), temperature)
+    log_p, log_q = _pair(context, kept(p_logits, where), kept(q_logits, where), temperature)
     if log_p is None or log_q is None:
         return NAN
     if any(context.overflows(entry) for entry in (*log_p.values(), *log_q.values())):
@@ -253,8 +294,7 @@ def js_divergence_from_logits(
     where: Mask = None,
     temperature: Temperature = 1.0,
 ) -> Number:
-    log_p = live_log_probs(context, kept(p_logits, where), temperature)
-    log_q = live_log_probs(context, kept(q_logits, where), temperature)
+    log_p, log_q = _pair(context, kept(p_logits, where), kept(q_logits, where), temperature)
     if log_p is None or log_q is None:
         return NAN
     if not (log_p and log_q):
@@ -285,4 +325,5 @@ def weight_entropy(context: Context, w: Row, mode: str = "normalized_abs") -> Nu
         for index, weight in enumerate(w)
         if weight.value > 0 or (weight.value < 0 and mode != "positive")
     }
-    return (_entropy_of_counts if mode == "normalized_abs" else _entropy_of)(context, sizes)
+    nats = (_entropy_of_counts if mode == "normalized_abs" else _entropy_of)(context, sizes)
+    return context.alarm(nats, if_infinite(sizes.values() if mode == "positive" else w))

@@ -113,7 +113,20 @@ class _Evaluation:
             found |= self._open_derivatives(wanted)
         elif question.tangents:
             found |= self._derivatives(self._without_overflows(results), wanted)
+        self._make_loud(found, results)
         return Answer(found, self.context.value_convention, self.context.slope_convention)
+
+    def _make_loud(self, found: dict[str, list[Exact]], results: Array) -> None:
+        """Ask for the NaN derivatives of an overflow. Those of second order are left open."""
+        inputs = [self.inputs[name] for name in self.question.tangents]
+        for quantity in found.keys() - {"value"}:
+            for part, numbers in enumerate([results] if quantity == "forward" else inputs):
+                loud = np.reshape([x in self.context.loud for x in numbers.flat], numbers.shape)
+                exact = Exact.of(np.nan, np.nan if quantity == "second" else 0.0)
+                pairs = zip(exact, found[quantity][part], strict=True)
+                parts = list(found[quantity])
+                parts[part] = Exact(*(np.where(loud, new, old) for new, old in pairs))
+                found[quantity] = parts
 
     def _values(self, results: Array) -> Exact:
         pairs = [

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 from . import tape
 from .context import INF, NAN, NOUGHT, Context, Mask, Row, UnspecifiedError, kept
-from .distributions import live_log_probs
+from .distributions import strict_log_probs
 from .elementwise import log1mexp, log_sigmoid
 from .tape import Number, Operand, Real, mp
 
@@ -140,7 +140,7 @@ def _categorical(
 def cross_entropy(
     context: Context, logits: Sequence[Any], target: Any, **options: Any
 ) -> Number | list[Number]:
-    return _categorical(context, partial(live_log_probs, context), logits, target, **options)
+    return _categorical(context, partial(strict_log_probs, context), logits, target, **options)
 
 
 def log_prob(

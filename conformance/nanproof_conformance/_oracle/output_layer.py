@@ -5,8 +5,8 @@ from math import inf
 from typing import Any
 
 from . import tape
-from .context import NEG_INF, NOUGHT, Context, Row
-from .distributions import entropy_from_logits
+from .context import NAN, NEG_INF, NOUGHT, Context, Row
+from .distributions import entropy_from_logits, strict_log_probs
 from .losses import cross_entropy, log_prob
 from .tape import Edge, Input, Number, Terms, mp
 
@@ -33,7 +33,9 @@ def _logits(
             continue
         logit = tape.add_up([offset, *(h * w for h, w in zip(hidden, column, strict=True))])
         # A capped logit is rounded again, and counts in the bound as an input does.
-        logits.append(logit if softcap is None else _tanh(logit / softcap) * Input(softcap))
+        if softcap is not None and logit.value != inf:
+            logit = _tanh(logit / softcap) * Input(softcap)
+        logits.append(logit)
     return logits
 
 
@@ -70,6 +72,8 @@ def linear_log_prob(
         logits: Any = _logits(hidden[n], weight, bias, softcap)
         own = temperature[n] if isinstance(temperature, list) else temperature
         if return_entropy:
+            if strict_log_probs(context, dict(enumerate(logits)), own) is None:
+                return NAN
             return entropy_from_logits(context, logits, temperature=own)
         return log_prob(context, logits, index[n], temperature=own)
 

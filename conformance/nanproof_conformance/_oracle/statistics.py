@@ -4,9 +4,10 @@ from collections.abc import Mapping
 from math import inf
 
 from . import tape
-from .context import INF, NAN, NOUGHT, Context, Mask, Row, kept
+from .context import INF, NAN, NOUGHT, Context, Mask, Row, if_infinite, kept
 from .distributions import total_or_limit
 from .tape import Number, mp
+from .vectors import by_entry
 
 Entries = Mapping[int, Number]
 
@@ -57,19 +58,28 @@ def var(context: Context, x: Row, where: Mask = None, correction: float = 0) -> 
         return NAN
     if freedom > 0 and _is_finite(entries):
         return _squares(context, _deviations(context, entries)) / freedom
+    sources = if_infinite(entries.values())
     if _is_flat(entries):
-        return context.by_convention("a constant row")
-    return context.by_convention("an infinite entry", INF) if freedom > 0 else NAN
+        return context.alarm(context.by_convention("a constant row"), sources)
+    return context.alarm(context.by_convention("an infinite entry", INF), sources) if freedom > 0 else NAN
 
 
 def std(context: Context, x: Row, where: Mask = None, correction: float = 0) -> Number:
     square = var(context, x, where, correction)
+    if square in context.loud:
+        return square
     if square.value == 0:
         return context.singular("a constant row")
     return context.result(context.divisor(tape.sqrt(square))) if square.is_finite else square
 
 
 def _scaled(
+    context: Context, x: Row, where: Mask, eps: float, correction: float | None
+) -> list[Number]:
+    return by_entry(context, _over_root(context, x, where, eps, correction), kept(x, where))
+
+
+def _over_root(
     context: Context, x: Row, where: Mask, eps: float, correction: float | None
 ) -> list[Number]:
     """Divide a row by its root mean square, after centring it if there is a `correction`."""

@@ -1,12 +1,12 @@
 """Definitions of the vector functions, for one row, and of attention, for one head."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from itertools import combinations
 from math import inf
 
 from . import tape
-from .context import INF, NAN, NOUGHT, Context, Mask, Row, kept
-from .distributions import live_log_probs, probabilities
+from .context import INF, NAN, NOUGHT, Context, Mask, Row, if_infinite, kept
+from .distributions import probabilities, strict_log_probs
 from .tape import Input, Number, mp
 
 
@@ -39,12 +39,18 @@ def _unit(context: Context, heading: Sequence[Number]) -> list[Number]:
     return [entry * scale for entry in heading]
 
 
+def by_entry(context: Context, results: list[Number], vector: Mapping[int, Number]) -> list[Number]:
+    """Return a result for each entry, with NaN derivatives if the vector holds an infinity."""
+    sources = if_infinite(vector.values())
+    return [context.alarm(y, sources if i in vector else []) for i, y in enumerate(results)]
+
+
 def norm(context: Context, x: Row, where: Mask = None) -> Number:
     x = _or_zero(x, where)
     if _has_nan(x):
         return NAN
     if not all(entry.is_finite for entry in x):
-        return INF
+        return context.alarm(INF, x)
     if not any(entry.value for entry in x):
         return context.singular("a zero vector")
     return _length(context, kept(x))
@@ -54,13 +60,21 @@ def normalize(context: Context, x: Row, where: Mask = None) -> list[Number]:
     x, inside = _or_zero(x, where), kept(x, where)
     heading = None if _has_nan(x) else _heading(context, x)
     unit = [NAN if _has_nan(x) else NOUGHT] * len(x) if heading is None else _unit(context, heading)
-    return [entry if index in inside else NOUGHT for index, entry in enumerate(unit)]
+    return by_entry(context, [y if i in inside else NOUGHT for i, y in enumerate(unit)], inside)
 
 
-def cosine_similarity(context: Context, a: Row, b: Row, where: Mask = None) -> Number:
-    a, b = _or_zero(a, where), _or_zero(b, where)
-    if _has_nan(a, b):
-        return NAN
+def _of_pair(of_rows: Callable[[Context, Row, Row], Number]) -> Callable[..., Number]:
+    def definition(context: Context, a: Row, b: Row, where: Mask = None) -> Number:
+        a, b = _or_zero(a, where), _or_zero(b, where)
+        if _has_nan(a, b):
+            return NAN
+        return context.alarm(of_rows(context, a, b), if_infinite([*a, *b]))
+
+    return definition
+
+
+@_of_pair
+def cosine_similarity(context: Context, a: Row, b: Row) -> Number:
     first, second = _heading(context, a), _heading(context, b)
     if first is None or second is None:
         return NOUGHT
@@ -68,10 +82,8 @@ def cosine_similarity(context: Context, a: Row, b: Row, where: Mask = None) -> N
     return context.total({index: u * v for index, (u, v) in enumerate(pairs)})
 
 
-def angle(context: Context, a: Row, b: Row, where: Mask = None) -> Number:
-    a, b = _or_zero(a, where), _or_zero(b, where)
-    if _has_nan(a, b):
-        return NAN
+@_of_pair
+def angle(context: Context, a: Row, b: Row) -> Number:
     first, second = _heading(context, a), _heading(context, b)
     if first is None or second is None:
         return Number(mp.pi / 2)
@@ -111,7 +123,10 @@ def attention(
                 scores[j] = score + bias[i][j] if bias else score
             elif not all(entry.is_finite for entry in (*offered, *value[j])):
                 context.by_convention("padding that is not finite")
-        log_weights = live_log_probs(context, scores)
+        log_weights = strict_log_probs(context, scores)
+        if scores and if_infinite(asking):
+            log_weights = None
+            context.by_convention("an infinite query", context.alarm(NAN, asking))
         if log_weights is None:
             weights = dict.fromkeys(scores, NAN)
         else:

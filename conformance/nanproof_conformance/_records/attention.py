@@ -28,6 +28,13 @@ RECORDS = (
                 draw=_CACHED,
             ),
             Variant(
+                "overflowed scores",
+                extras=(inputs.score_bias, inputs.overflows("bias")),
+                also_by=("bias",),
+                draw=_CACHED,
+            ),
+            Variant("overflowed queries", extras=(inputs.overflows("query"),), draw=_CACHED),
+            Variant(
                 "weights",
                 {"causal": "upper_left", "return_weights": True},
                 (inputs.key_mask,),

@@ -122,7 +122,8 @@ class Backend:
         if dtype not in HALF_OVERFLOW or self.dtype_of(result) not in FLOATS:
             return result
         xp, value = self.xp, self.stop_gradient(result)
-        return self.cast(xp.where(xp.abs(value) >= HALF_OVERFLOW[dtype], value, result), dtype)
+        overflows = (xp.abs(value) >= HALF_OVERFLOW[dtype]) & xp.isfinite(value)
+        return self.cast(xp.where(overflows, value, result), dtype)
 
     # Dtypes
 

@@ -12,6 +12,7 @@ from nanproof._core.backend import Backend
 from nanproof._core.dtypes import LOWEST_EXPONENT, SMALLEST_NORMAL
 from nanproof._core.typing import Array
 from nanproof._formulas.guards import relative_change, zero_unless_nan
+from nanproof._formulas.overflow import alarm, nan_where
 
 
 class RowOperations(Protocol):
@@ -62,6 +63,8 @@ class Categorical:
     shifted : `(logits - peak) / temperature`, and 0 at dead classes
     dead : true where the log-probability is `-inf`, or would be but for a NaN in the row
     empty : true for rows with no live class
+    overflowed : true for rows that hold `+inf`. They have their limit, a constant, to which a
+        function adds the `alarm`.
     """
 
     def __init__(
@@ -73,8 +76,8 @@ class Categorical:
         rows: RowOperations | None = None,
     ) -> None:
         xp, rows = backend.xp, backend if rows is None else rows
-        self._backend, self._mask = backend, mask
-        x = logits if mask is None else xp.where(mask, logits, -math.inf)
+        self._backend, self._mask, self._rows = backend, mask, rows
+        self._x = x = logits if mask is None else xp.where(mask, logits, -math.inf)
         dtype = backend.dtype_of(x)
 
         self.top_index = rows.argmax(backend.stop_gradient(x))
@@ -83,10 +86,11 @@ class Categorical:
         if rows.may_be_empty(x):
             top = xp.where(rows.any(self._is_top), top, -math.inf)
         self.peak = backend.stop_gradient(top)
+        self.overflowed = xp.equal(self.peak, math.inf)
 
         # In a frozen row the largest entries share the mass, and nothing has a derivative.
         self._frozen = xp.isinf(self.peak)
-        self._temperature = None
+        self._temperature, self._given_temperature = None, temperature
         if temperature is not None:
             valid = (temperature >= 0) & (temperature < math.inf)
             warm = valid & (temperature >= SMALLEST_NORMAL[dtype])
@@ -125,6 +129,20 @@ class Categorical:
 
     def _dead_log_prob(self) -> Array:
         return self._backend.stop_gradient(self.totals.log_total) - math.inf
+
+    def alarm(self, overflowed: Array | None = None) -> Array:
+        """0 for each row, with NaN derivatives by the logits above `-inf` where one overflowed."""
+        source = self._rows.sum(self._backend.xp.where(self._x > -math.inf, self._x, 0.0))
+        if self._given_temperature is not None:
+            source = source + self._given_temperature
+        return alarm(self._backend, self.overflowed if overflowed is None else overflowed, source)
+
+    def loud_limit(self, entries: Array) -> Array:
+        """A result for each entry, with the alarm in those of the logits above `-inf`."""
+        return entries + self._backend.xp.where(self._x > -math.inf, self.alarm(), 0.0)
+
+    def nan_if_overflowed(self, result: Array) -> Array:
+        return result + nan_where(self._backend, self.overflowed, self.alarm())
 
     def has_nan(self) -> Array:
         return self._backend.xp.isnan(self.totals.total)

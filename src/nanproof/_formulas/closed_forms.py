@@ -21,6 +21,7 @@ from nanproof._core.graph import (
     is_at,
     isinf,
     isnan,
+    lift,
     log,
     log1p,
     pick,
@@ -40,6 +41,10 @@ def masked(mask: Option, x: Node, fill: float) -> Node:
     return x if mask is None else where(mask, x, fill)
 
 
+def alarm(dtype: str, overflowed: Node, source: Node) -> ClosedForm:
+    return ClosedForm(lift(0.0), lambda g: [None, where(overflowed, math.nan, 0.0)])
+
+
 def _rest(weight: Node, top: Node, empty: Node) -> Node:
     """The sum of weights whose largest is 1, less one such 1, with no digits lost to it."""
     tops = row_sum(where(top, 1.0, 0.0))
@@ -52,12 +57,18 @@ def _rest(weight: Node, top: Node, empty: Node) -> Node:
 
 
 class _Rows:
-    """Logits as weights, with the largest at 1. As in the formula, one 1 stays out of `rest`."""
+    """Logits as weights, with the largest at 1. As in the formula, one 1 stays out of `rest`.
 
-    def __init__(self, dtype: str, logits: Node, mask: Option, temperature: Option) -> None:
+    A row that holds `+inf` has its limit, or if `strict` is NaN.
+    """
+
+    def __init__(
+        self, dtype: str, logits: Node, mask: Option, temperature: Option, strict: bool = False
+    ) -> None:
         self._mask, self._temperature = mask, temperature
-        x = masked(mask, logits, -math.inf)
+        self._x = x = masked(mask, logits, -math.inf)
         self.peak = row_max(x)
+        self.overflowed = self.peak.equals(math.inf)
         self.empty = self.peak.equals(-math.inf)
         self.frozen = isinf(self.peak)
         origin = where(self.empty, 0.0, self.peak)
@@ -79,6 +90,8 @@ class _Rows:
         self.dead = self.shifted.equals(-math.inf)
         self.weight = exp_of_gap(self.shifted)
         self.rest = self.nan_unless_valid(_rest(self.weight, self.top, self.empty))
+        if strict:
+            self.rest = where(self.overflowed, math.nan, self.rest)
         self.log_total = log1p(self.rest)
         self.top_prob = 1.0 / (1.0 + self.rest)
         self.prob = self.weight * self.top_prob
@@ -95,19 +108,30 @@ class _Rows:
         elsewhere = row_sum(where(self.top, 0.0, terms))
         return g * (self.rest * self.top_prob) + ((g - at_top) - elsewhere) * self.top_prob
 
-    def gradients(self, of_shifted: Node, stopped: Option = None) -> tuple[Node, None, Option]:
-        """Those of the logits, the mask and the temperature; 0 in `stopped` rows."""
+    def gradients(
+        self, of_shifted: Node, stopped: Option = None, overflowed: Option = None
+    ) -> tuple[Node, None, Option]:
+        """Those of the logits, the mask and the temperature.
+
+        They are NaN in the rows that count as `overflowed`, and else 0 in `stopped` ones.
+        """
+        overflowed = self.overflowed if overflowed is None else overflowed
         frozen = self.frozen & ~isnan(self.rest)
         still = self.dead | (frozen if stopped is None else frozen | stopped)
-        if self._temperature is None:
-            return masked(self._mask, where(still, 0.0, of_shifted), 0.0), None, None
-        of_logits = where(still, 0.0, of_shifted * self._after * self._before)
-        moment = row_sum(where(still, 0.0, of_shifted * self.shifted))
-        return masked(self._mask, of_logits, 0.0), None, -moment * self._after * self._before
+        of_logits, of_temperature = of_shifted, None
+        if self._temperature is not None:
+            of_logits = of_shifted * self._after * self._before
+            moment = row_sum(where(still, 0.0, of_shifted * self.shifted))
+            of_temperature = where(overflowed, math.nan, -moment * self._after * self._before)
+        quiet = masked(self._mask, where(still, 0.0, of_logits), 0.0)
+        loud = where(self._x > where(overflowed, -math.inf, math.inf), math.nan, quiet)
+        return with_shortcut(loud, quiet, ~overflowed), None, of_temperature
 
 
-def softmax(dtype: str, x: Node, mask: Option, temperature: Option) -> ClosedForm:
-    rows = _Rows(dtype, x, mask, temperature)
+def softmax(
+    dtype: str, x: Node, mask: Option, temperature: Option, strict: bool = False
+) -> ClosedForm:
+    rows = _Rows(dtype, x, mask, temperature, strict)
 
     def gradients(g: Node) -> tuple[Option, ...]:
         g = where(rows.weight.equals(0.0), 0.0, g)
@@ -118,8 +142,10 @@ def softmax(dtype: str, x: Node, mask: Option, temperature: Option) -> ClosedFor
     return ClosedForm(masked(mask, rows.prob, 0.0), gradients)
 
 
-def log_softmax(dtype: str, x: Node, mask: Option, temperature: Option) -> ClosedForm:
-    rows = _Rows(dtype, x, mask, temperature)
+def log_softmax(
+    dtype: str, x: Node, mask: Option, temperature: Option, strict: bool = False
+) -> ClosedForm:
+    rows = _Rows(dtype, x, mask, temperature, strict)
 
     def gradients(g: Node) -> tuple[Option, ...]:
         g = where(rows.dead, 0.0, g)
@@ -158,7 +184,9 @@ def _log_ratios(dtype: str, p: _Rows, q: _Rows) -> tuple[Node, Node]:
 
 def _of_both(p: _Rows, q: _Rows, of_p: Node, of_q: Node, stopped: Node) -> tuple[Option, ...]:
     """The gradients of two arrays of logits, their mask and their temperature."""
-    (of_p, _, by_p), (of_q, _, by_q) = p.gradients(of_p, stopped), q.gradients(of_q, stopped)
+    either = p.overflowed | q.overflowed
+    of_p, _, by_p = p.gradients(of_p, stopped, either)
+    of_q, _, by_q = q.gradients(of_q, stopped, either)
     return of_p, of_q, None, None if by_p is None or by_q is None else by_p + by_q
 
 
@@ -166,7 +194,7 @@ def kl_divergence_from_logits(
     dtype: str, p_logits: Node, q_logits: Node, mask: Option, temperature: Option
 ) -> ClosedForm:
     """The gradients of the shifted logits are `-p * (d + KL)` and `q - p = p * expm1(d)`."""
-    p, q = _Rows(dtype, p_logits, mask, temperature), _Rows(dtype, q_logits, mask, temperature)
+    p, q = (_Rows(dtype, x, mask, temperature, strict=True) for x in (p_logits, q_logits))
     d, both = _log_ratios(dtype, p, q)
     total = row_sum(kl_terms(graph, dtype, p.prob, q.prob, d, both))
     forbidden = row_sum(where(q.dead & ~p.dead, 1.0, 0.0)) > 0.0
@@ -186,7 +214,7 @@ def js_divergence_from_logits(
     dtype: str, p_logits: Node, q_logits: Node, mask: Option, temperature: Option, *shares: Node
 ) -> ClosedForm:
     """The gradient of the shifted logits of `p` is `-share * p * (log(m / p) + KL(p, m))`."""
-    p, q = _Rows(dtype, p_logits, mask, temperature), _Rows(dtype, q_logits, mask, temperature)
+    p, q = (_Rows(dtype, x, mask, temperature, strict=True) for x in (p_logits, q_logits))
     mixture = Mixture(
         graph, dtype, (p.prob, q.prob), *_log_ratios(dtype, p, q), (shares[0], shares[1])
     )
@@ -212,7 +240,7 @@ def nll_of_class(
     dtype: str, logits: Node, mask: Option, temperature: Option, index: Node, counts: Node
 ) -> ClosedForm:
     """With one target class, the gradient needs no sum over the row."""
-    rows = _Rows(dtype, logits, mask, temperature)
+    rows = _Rows(dtype, logits, mask, temperature, strict=True)
     shifted = pick(rows.shifted, index)
     nll = where(counts, rows.log_total - shifted, math.inf)
 
@@ -220,7 +248,7 @@ def nll_of_class(
         at_top, below_top = -rows.rest * rows.top_prob, exp_of_gap(shifted) * rows.top_prob - 1.0
         at_target = where(shifted.equals(0.0), at_top, below_top)
         of_shifted = where(is_at(index), at_target * g, rows.weight * (rows.top_prob * g))
-        return rows.gradients(of_shifted, isinf(nll))
+        return rows.gradients(of_shifted, isinf(nll), rows.overflowed & counts)
 
     return ClosedForm(nll, gradients)
 
@@ -246,7 +274,7 @@ def xlogx(dtype: str, x: Node) -> ClosedForm:
     )
 
 
-def normalized_entropy(dtype: str, w: Node) -> ClosedForm:
+def normalized_entropy(dtype: str, w: Node, slope_at_infinity: float = 0.0) -> ClosedForm:
     """With `r = |w| / max|w|`, and `m` the mean of `log r` weighted by `r`, it is `log sum(r) - m`.
 
     Its slope in `|w|` is `(m - log r) / sum|w|`.
@@ -269,7 +297,8 @@ def normalized_entropy(dtype: str, w: Node) -> ClosedForm:
 
     def gradients(g: Node) -> list[Node]:
         slope = (mean - logs) * (g * headroom / (1.0 + rest)) / (origin * headroom)
-        signed = where(isinf(peak) | size.equals(0.0), 0.0, where(w < 0.0, -slope, slope))
+        fixed = where(isinf(peak), slope_at_infinity, 0.0)
+        signed = where(isinf(peak) | size.equals(0.0), fixed, where(w < 0.0, -slope, slope))
         factor = g / (1.0 + rest) / origin
         return [
             with_shortcut(

@@ -17,8 +17,8 @@ def norm(dtype: str, x: Node) -> ClosedForm:
     rows = x * scale
     length = sqrt(row_sum(rows * rows))
     value = length / scale
-    fixed = length.equals(0.0) | isinf(value)
-    return ClosedForm(value, lambda g: [where(fixed, 0.0, rows * (1.0 / length) * g)])
+    fixed, fixed_slope = length.equals(0.0) | isinf(value), where(isinf(peak), math.nan, 0.0)
+    return ClosedForm(value, lambda g: [where(fixed, fixed_slope, rows * (1.0 / length) * g)])
 
 
 def standardize(dtype: str, x: Node, mask: Option, eps: Option, correction: Node) -> ClosedForm:
@@ -62,6 +62,7 @@ def standardize(dtype: str, x: Node, mask: Option, eps: Option, correction: Node
         along = row_sum(g * y)
         of_x = (g - row_sum(g) * share - y * (along / freedom)) * (unit * inverse) * scale
         of_eps = -0.5 * along * (factor * inverse) * (factor * inverse)
-        return [masked(mask, where(infinite, 0.0, of_x), 0.0), None, where(infinite, 0.0, of_eps)]
+        of_x, of_eps = (where(infinite, math.nan, gradient) for gradient in (of_x, of_eps))
+        return [masked(mask, of_x, 0.0), None, of_eps]
 
     return ClosedForm(masked(mask, (rows - error) * (unit * inverse), 0.0), gradients)

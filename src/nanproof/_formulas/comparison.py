@@ -18,6 +18,7 @@ from nanproof._formulas.guards import (
     zero_unless_nan,
 )
 from nanproof._formulas.lengths import Scaled
+from nanproof._formulas.overflow import nan_where
 
 
 class Proportions:
@@ -56,9 +57,12 @@ class Proportions:
 
 def of_logits(
     backend: Backend, p: Array, q: Array, mask: Array | None, temperature: Array | None
-) -> "Comparison":
+) -> tuple["Comparison", Array]:
+    """The comparison, and what to add to a divergence: 0, or NaN if either row overflowed."""
     p_rows, q_rows = (Categorical(backend, logits, mask, temperature) for logits in (p, q))
-    return Comparison(backend, p_rows, q_rows, q_rows.shifted - p_rows.shifted)
+    either = p_rows.overflowed | q_rows.overflowed
+    overflow = nan_where(backend, either, p_rows.alarm(either) + q_rows.alarm(either))
+    return Comparison(backend, p_rows, q_rows, q_rows.shifted - p_rows.shifted), overflow
 
 
 def of_counts(backend: Backend, p: Array, q: Array) -> "Comparison":

@@ -4,6 +4,7 @@ Outside a kernel every selection is a pass over memory. So these treat a row's t
 a scatter, and its edges with a few numbers a row. They give first derivatives, by the logits alone.
 """
 
+import functools
 import math
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -26,6 +27,9 @@ class Totals(NamedTuple):
 class LeanForm:
     """One block of rows. `value` and `gradient` write to `out`, which may hold halves."""
 
+    # Whether a row that holds `+inf` is NaN. If not, only its gradient is.
+    strict = False
+
     def __init__(self, arrays: Sequence[Array], dtype: str, totals: Totals | None = None) -> None:
         import torch
 
@@ -47,16 +51,17 @@ class LeanForm:
         x = self._logits if self._mask is None else self._logits.where(self._mask, -inf)
         self._peak, self._top = (self._totals or x.max(-1, keepdim=True))[:2]
         self._peak = self._peak.to(self._wide)
-        origin = self._peak.masked_fill(self._peak == -inf, 0)
+        # For its gradient, an overflowed row stays as it is, so that only `-inf` is dead in it.
+        unshifted = self._peak.isinf() if self._totals else self._peak == -inf
+        origin = self._peak.masked_fill(unshifted, 0)
         room = room if room is not None and room.dtype == self._wide else None
         if self._temperature is None:
             return self._torch.sub(x, origin, out=room).nan_to_num_(0, inf, -inf)
         # A high temperature can bring a difference that would overflow back into range.
         before = self._torch.ones_like(origin).masked_fill_(self._temperature > 1, 0.25)
         gap = self._torch.mul(x, before, out=room).sub_(origin * before)
-        return gap.div_(self._temperature.masked_fill(self._cold, 0) * before).nan_to_num_(
-            0, inf, -inf
-        )
+        divisor = (self._temperature.masked_fill(self._cold, 0) * before).masked_fill_(unshifted, 1)
+        return gap.div_(divisor).nan_to_num_(0, inf, -inf)
 
     def _without_top(self, terms: Array) -> tuple[Array, Array]:
         """Each row's term at the top, and the sum of the others."""
@@ -66,7 +71,7 @@ class LeanForm:
         return at_top, others
 
     def _add_up(self, weights: Array) -> Totals:
-        spoilt = self._peak.isnan()
+        spoilt = ~(self._peak < inf) if self.strict else self._peak.isnan()
         if self._temperature is not None:
             spoilt = spoilt | ~((self._temperature >= 0) & (self._temperature < inf))
         rest = self._without_top(weights)[1].masked_fill_(spoilt, math.nan)
@@ -81,11 +86,10 @@ class LeanForm:
 
     def _still(self, shifted: Array, stopped: Array | None = None) -> Array:
         """True at the dead classes, and throughout the rows that pass no gradient."""
-        assert self._totals is not None
         frozen = (
             self._peak.isinf() if self._temperature is None else self._peak.isinf() | self._cold
         )
-        frozen = frozen & ~self._totals.rest.isnan()
+        frozen = frozen & ~self._rest.isnan()
         frozen = frozen if stopped is None else frozen | stopped
         return shifted <= self._torch.full_like(self._peak, -inf).masked_fill_(frozen, inf)
 
@@ -96,10 +100,11 @@ class LeanForm:
         if of_shifted is not out:
             out.copy_(of_shifted)
 
-    @property
+    @functools.cached_property
     def _rest(self) -> Array:
+        """For the gradient, which is NaN in an overflowed row."""
         assert self._totals is not None
-        return self._totals.rest
+        return self._totals.rest.masked_fill(self._totals.peak == inf, math.nan)
 
 
 class Softmax(LeanForm):
@@ -139,6 +144,14 @@ class LogSoftmax(LeanForm):
         self._finish(of_shifted, still, out)
 
 
+class StrictSoftmax(Softmax):
+    strict = True
+
+
+class StrictLogSoftmax(LogSoftmax):
+    strict = True
+
+
 class LogSumExp(LeanForm):
     def value(self, out: Array) -> Totals:
         totals = self._add_up(self._shifted().exp_())
@@ -172,6 +185,8 @@ class Entropy(LeanForm):
 
 
 class NllOfClass(LeanForm):
+    strict = True
+
     def _nll(self, at_target: Array, rest: Array) -> Array:
         return (rest.log1p() - at_target).masked_fill_(~self._options[2], inf)
 

@@ -8,6 +8,7 @@ from nanproof._formulas.guards import (
     with_value,
     zero_unless_nan,
 )
+from nanproof._formulas.overflow import alarm
 
 # Brings what a tiny angle is made of out of the subnormal range, which XLA and TensorFlow flush.
 MAGNIFICATION = 2.0**40
@@ -24,7 +25,7 @@ class Scaled:
 
     def __init__(self, backend: Backend, x: Array) -> None:
         xp, value = backend.xp, backend.stop_gradient(x)
-        self._backend, self._value = backend, value
+        self._backend, self._x, self._value = backend, x, value
         self.peak = largest_magnitude(backend, x)
         self.zero = is_zero(backend, self.peak)
         self.fixed = self.zero | xp.isinf(self.peak)
@@ -42,6 +43,15 @@ class Scaled:
 
     def direction(self) -> Array:
         return self.rows / self.length
+
+    def alarm(self, *others: "Scaled") -> Array:
+        """0 for each row, with NaN derivatives by all these vectors where one is not finite."""
+        backend, xp = self._backend, self._backend.xp
+        spoilt, source = xp.isinf(self.peak) | xp.isnan(self.length), backend.sum(self._x)
+        for other in others:
+            spoilt = spoilt | xp.isinf(other.peak) | xp.isnan(other.length)
+            source = source + backend.sum(other._x)
+        return alarm(backend, spoilt, source)
 
     def magnified(self) -> Array:
         """A constant multiple of `rows`, with the small entries that they may have flushed to 0."""

@@ -6,6 +6,7 @@ from nanproof._core.backend import Backend
 from nanproof._core.dtypes import LARGEST, SMALLEST_NORMAL
 from nanproof._core.typing import Array
 from nanproof._formulas.guards import is_zero, larger, masked, nan_if_bad, with_value
+from nanproof._formulas.overflow import alarm
 
 # Leaves room to add up any row.
 _HEADROOM = 2.0**40
@@ -71,11 +72,17 @@ class Extent:
             size > 2.0**44, 2.0**-44, xp.where(size < 2.0**-20, 2.0**64, xp.ones_like(size))
         )
         self.floor = None if root is None else root * self.scale
-        kept = masked(backend, x, mask)
+        self._kept = kept = masked(backend, x, mask)
         finite = kept * xp.where(self.infinite, 0.0, self.scale)
         self.rows = xp.where(
             xp.equal(kept, math.inf), 1.0, xp.where(xp.equal(kept, -math.inf), -1.0, finite)
         )
+
+    def alarm(self, result: Array) -> Array:
+        """0 for each row, with NaN derivatives where it holds an infinity or `result` is NaN."""
+        backend, source = self._backend, self._backend.sum(self._kept)
+        spoilt = self.infinite | backend.xp.isnan(result)
+        return alarm(backend, spoilt, source if self._eps is None else source + self._eps)
 
     def over_root(self, rows: Array, size: Array, divisor: Array) -> Array:
         """`rows / sqrt(sum(rows ** 2) / divisor + eps)`, where no entry is above `size`."""
@@ -92,7 +99,8 @@ class Extent:
         inverse = 1.0 / xp.sqrt(xp.where(is_zero(backend, square), 1.0, square))
         # A result may be normal where `small` is not; but the derivatives of this product overflow.
         value = backend.stop_gradient(rows * (unit * inverse))
-        return masked(backend, with_value(backend, value, small * inverse), self._mask)
+        moving = small * (inverse + self.alarm(inverse))
+        return masked(backend, with_value(backend, value, moving), self._mask)
 
 
 class Deviations(Extent):
@@ -122,7 +130,7 @@ class Deviations(Extent):
         rows = masked(backend, self.rows - xp.where(self.infinite, limit, mean * self.scale), mask)
         # The second mean removes the rounding error of the first.
         self.centred = masked(backend, rows - backend.sum(rows) / count, mask)
-        lacking = xp.where(self.flat, math.inf, xp.ones_like(count) * math.nan)
+        lacking = xp.where(self.flat, xp.ones_like(count) * math.inf, math.nan)
         self.freedom = xp.where(self.count > correction, self.count - correction, lacking)
 
     def unless_infinite(self, spread: Array) -> Array:

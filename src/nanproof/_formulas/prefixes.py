@@ -10,6 +10,7 @@ from typing import NamedTuple
 from nanproof._core.backend import Backend
 from nanproof._core.typing import Array
 from nanproof._formulas.guards import stop_at_infinity
+from nanproof._formulas.overflow import alarm
 
 # A row is cut into blocks of the first size, the row of their totals into blocks of the next, and
 # so on. Each prefix of a block is summed on its own, so only a short row can afford large blocks.
@@ -30,7 +31,11 @@ def log_prefix_sums(backend: Backend, x: Array) -> Array:
     peak = xp.where(xp.isnan(x), -math.inf, backend.stop_gradient(x))
     excess = xp.exp(backend.change(xp.where(xp.isinf(x), 0.0, x))) - 1.0
     sums = _scan(backend, _Sums(peak, excess), _BLOCKS)
-    return stop_at_infinity(backend, sums.peak + xp.log1p(sums.excess))
+    totals = stop_at_infinity(backend, sums.peak + xp.log1p(sums.excess))
+    # The last prefix holds every entry, so an overflow anywhere reaches all of their gradients.
+    overflowed = xp.equal(sums.peak, math.inf)
+    source = backend.sum(xp.where(x > -math.inf, x, 0.0))
+    return totals + xp.where(overflowed, alarm(backend, backend.any(overflowed), source), 0.0)
 
 
 def _scan(backend: Backend, terms: _Sums, blocks: tuple[int, ...]) -> _Sums:

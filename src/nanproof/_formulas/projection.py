@@ -5,13 +5,14 @@ score depends on another row, so a route may make the products of a few rows at 
 """
 
 import functools
+import math
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from nanproof._core.backend import Backend
 from nanproof._core.op import Op
 from nanproof._core.typing import Array
-from nanproof._formulas.guards import with_value
+from nanproof._formulas.guards import masked
 
 EMPTY = "an array is empty"
 ROW_FIELDS = ("hidden", "index", "counts", "temperature", "shares")
@@ -83,13 +84,18 @@ class LayerOp(Op):
         self.score = score
 
 
-def finite_part(backend: Backend, x: Array) -> Array:
-    """For the products that make gradients, where a slope of 0 would not hide a NaN or infinity."""
-    return backend.xp.where(backend.xp.isfinite(x), x, 0.0)
+def counted_hidden(backend: Backend, layer: Layer) -> Array:
+    """Zeros in the rows that are left out: a slope of 0 does not hide a NaN from a product."""
+    return masked(backend, layer.hidden, layer.counts)
+
+
+def live_weight(backend: Backend, layer: Layer) -> Array:
+    """Zeros for the classes that are excluded, for the same reason."""
+    if layer.bias is None:
+        return layer.weight
+    return masked(backend, layer.weight, backend.xp.not_equal(layer.bias, -math.inf)[:, None])
 
 
 def _products(backend: Backend, layer: Layer) -> Array:
-    xp, hidden, weight = backend.xp, layer.hidden, backend.xp.matrix_transpose(layer.weight)
-    value = backend.matmul(backend.stop_gradient(hidden), backend.stop_gradient(weight))
-    finite = backend.matmul(finite_part(backend, hidden), finite_part(backend, weight))
-    return xp.where(xp.isinf(value), value, with_value(backend, value, finite))
+    weight = backend.xp.matrix_transpose(live_weight(backend, layer))
+    return backend.matmul(counted_hidden(backend, layer), weight)

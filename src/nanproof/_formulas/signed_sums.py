@@ -5,6 +5,7 @@ import math
 from nanproof._core.backend import Backend
 from nanproof._core.typing import Array
 from nanproof._formulas.guards import is_present, masked, relative_change
+from nanproof._formulas.overflow import alarm
 
 
 class SignedSum:
@@ -37,6 +38,9 @@ class SignedSum:
         half = xp.exp((logs - self._origin) * 0.5)
         self._terms = stop(self._weights) * (half * up) * down * half
         self._total = backend.sum(xp.where(unbounded, limit, self._terms))
+        spoilt = backend.any(present & xp.equal(x, math.inf)) | xp.isnan(self._total)
+        source = backend.sum(xp.where(present & ~xp.equal(x, -math.inf), x + weights, 0.0))
+        self._alarm = alarm(backend, spoilt, source)
 
     def sign(self) -> Array:
         xp, total = self._backend.xp, self._total
@@ -48,4 +52,4 @@ class SignedSum:
         finite = xp.isfinite(value)
         shares = xp.where(finite, self._terms, 0.0) * (1.0 / xp.where(finite, self._total, 1.0))
         growth = xp.exp(backend.change(self._x)) * (1.0 + relative_change(backend, self._weights))
-        return value + xp.log1p(backend.sum(shares * (growth - 1.0)))
+        return value + xp.log1p(backend.sum(shares * (growth - 1.0))) + self._alarm

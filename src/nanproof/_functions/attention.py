@@ -14,14 +14,16 @@ from nanproof._calls.arguments import (
     same_size,
 )
 from nanproof._calls.dispatch import public
+from nanproof._calls.rows import over_rows
 from nanproof._core.backend import Backend
 from nanproof._core.op import Task, op
 from nanproof._core.typing import Array, ArrayLike, ArrayT, MixedInput, Shape
 from nanproof._formulas.guards import stop_at_infinity, zero_unless_nan
+from nanproof._formulas.overflow import nan_where
 from nanproof._formulas.stream import kept_by_dropout
 from nanproof._formulas.visibility import visible_keys, with_query_heads, without_unseen
 from nanproof._functions.seeds import seed_key
-from nanproof._functions.softmax import softmax
+from nanproof._functions.softmax import _strict_softmax
 
 Causal: TypeAlias = bool | Literal["lower_right", "upper_left"]
 
@@ -85,7 +87,7 @@ def attention(
     """Compute ``softmax(scale * query @ key.T + bias) @ value``.
 
     A query with no key gives zeros. A key that no query may see is excluded, with its value, so
-    padding may hold anything. A query with infinite entries attends to its best keys alone.
+    padding may hold anything. A score of `+inf` or an infinite query is an overflow, and gives NaN.
 
     Parameters
     ----------
@@ -220,23 +222,16 @@ def _attention(
     if visible is not None:
         q, k, v = without_unseen(backend, q, k, v, visible)
 
-    # An infinite query is the limit of its direction, which is a temperature of 0.
-    infinite = xp.isinf(q)
-    sharp = backend.any(infinite)
-    direction = xp.where(
-        infinite, backend.sign(backend.stop_gradient(q)), zero_unless_nan(backend, q)
-    )
-    q = xp.where(sharp, direction, q)
+    # All the scores of an infinite query may be `-inf`, and would pass for masked.
+    q = nan_where(backend, xp.isinf(q), q)
     if scale is None:
         scale = 1.0 / xp.sqrt(backend.sum(xp.ones_like(q)))
     scores = backend.matmul(q * scale, xp.matrix_transpose(k))
     if bias is not None:
-        scores = scores + xp.where(sharp & xp.isfinite(bias), 0.0, bias)
+        scores = scores + bias
     if visible is not None:
         scores, visible = backend.broadcast_pair(scores, visible)
-    temperature = backend.cast(~sharp, backend.dtype_of(q))
-    temperature = backend.with_leading_axes(temperature, len(backend.shape(scores) or ()))
-    weights = softmax(scores, where=visible, temperature=temperature)
+    weights = over_rows(_strict_softmax, {"x": scores}, -1, where=visible, temperature=1.0)
     if dropout:
         kept = kept_by_dropout(backend, (key_0, key_1), dropout, weights)
         weights = xp.where(

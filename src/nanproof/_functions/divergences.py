@@ -107,6 +107,7 @@ def kl_divergence_from_logits(
 
     It is never negative, is exactly 0 for equal rows, and stays accurate for close ones. It is 0
     if `p_logits` has nothing above `-inf`, and `+inf` if a class is `-inf` in `q_logits` alone.
+    A logit of `+inf` is an overflow, and makes its row NaN.
 
     Parameters
     ----------
@@ -150,7 +151,8 @@ def _kl_divergence_from_logits(
     mask: Array | None,
     temperature: Array | None,
 ) -> Array:
-    return of_logits(backend, p_logits, q_logits, mask, temperature).kullback_leibler()
+    rows, overflow = of_logits(backend, p_logits, q_logits, mask, temperature)
+    return rows.kullback_leibler() + overflow
 
 
 @public
@@ -168,7 +170,7 @@ def js_divergence_from_logits(
 
     This is the Jensen-Shannon divergence, with ``m = beta * p + (1 - beta) * q``. It is finite and
     never negative, is exactly 0 for equal rows, and stays accurate for close ones. It is 0 if
-    either row has nothing above `-inf`.
+    either row has nothing above `-inf`. A logit of `+inf` is an overflow, and makes its row NaN.
 
     Parameters
     ----------
@@ -228,8 +230,8 @@ def _js_divergence_from_logits(
     p_share: Array,
     q_share: Array,
 ) -> Array:
-    rows = of_logits(backend, p_logits, q_logits, mask, temperature)
-    return rows.jensen_shannon(p_share, q_share)
+    rows, overflow = of_logits(backend, p_logits, q_logits, mask, temperature)
+    return rows.jensen_shannon(p_share, q_share) + overflow
 
 
 @public

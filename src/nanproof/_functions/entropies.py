@@ -141,8 +141,8 @@ def entropy_from_logits(
 ) -> ArrayT:
     """Compute ``entropy(softmax(logits / temperature))`` along `axis`.
 
-    It is never negative. A row with nothing above `-inf` gives 0, and one with k entries that are
-    `+inf` gives ``log(k)``, both with gradient 0.
+    It is never negative. A row with nothing above `-inf` gives 0, with gradient 0. One with k
+    entries that are `+inf` gives ``log(k)``, with a NaN gradient.
 
     Parameters
     ----------
@@ -186,4 +186,5 @@ def entropy_from_logits(
 def _entropy_from_logits(
     backend: Backend, logits: Array, mask: Array | None, temperature: Array | None
 ) -> Array:
-    return Categorical(backend, logits, mask, temperature).entropy()
+    rows = Categorical(backend, logits, mask, temperature)
+    return rows.entropy() + rows.alarm()

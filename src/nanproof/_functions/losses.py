@@ -13,7 +13,7 @@ from nanproof._formulas.focus import focused
 from nanproof._formulas.guards import gated_product, nan_if_bad, product, stop_at_infinity
 from nanproof._formulas.weighting import ClassTargets, class_terms, masked_target
 from nanproof._functions.logarithms import _log1mexp
-from nanproof._functions.softmax import _log_softmax
+from nanproof._functions.softmax import _strict_log_softmax
 from nanproof._functions.targets import ClassRows, Reduction
 
 
@@ -36,7 +36,7 @@ def cross_entropy(
 
     A row that is ignored, has weight 0 or has every class excluded may hold anything, and gets
     gradient 0. In any other, a target on a class that is `-inf` or excluded costs `+inf`, with
-    gradient 0.
+    gradient 0. A logit of `+inf` is an overflow, and makes its row's loss and gradient NaN.
 
     Parameters
     ----------
@@ -147,7 +147,8 @@ def _nll_of_class(
     counts: Array,
 ) -> Array:
     kept = counts if mask is None else mask & counts
-    return Categorical(backend, logits, kept, temperature).nll_at(index)
+    rows = Categorical(backend, logits, kept, temperature)
+    return rows.nan_if_overflowed(rows.nll_at(index))
 
 
 @op("reduction")
@@ -169,7 +170,7 @@ def _nll_of_mixture(
     xp = backend.xp
     # Masked here, so that a NaN shows in every class of its row.
     kept = xp.where(counts if mask is None else mask & counts, logits, -math.inf)
-    log_probs = backend.apply(_log_softmax, kept, None, temperature)
+    log_probs = backend.apply(_strict_log_softmax, kept, None, temperature)
     if gamma is not None:
         log_probs = focused(backend, log_probs, backend.apply(_log1mexp, log_probs), gamma)
     if probs is None:
@@ -222,7 +223,8 @@ def log_prob(
     """Compute ``log_softmax(logits / temperature)`` at one class of each row, and not the others.
 
     A row that is ignored or has every class excluded may hold anything, and gives 0. In any other,
-    a class that is `-inf` or excluded gives `-inf`. Both get gradient 0.
+    a class that is `-inf` or excluded gives `-inf`. Both get gradient 0. A logit of `+inf` is an
+    overflow, and makes its row's result and gradient NaN.
 
     Parameters
     ----------

@@ -24,6 +24,7 @@ from nanproof._core.dtypes import LARGEST, SMALLEST_NORMAL
 from nanproof._core.host import host_array
 from nanproof._core.op import Task
 from nanproof._core.typing import Array, ArrayLike, ArrayT, MixedInput
+from nanproof._formulas.overflow import nan_where
 from nanproof._formulas.projection import Layer, LayerOp, Settings
 from nanproof._functions.entropies import entropy_from_logits
 from nanproof._functions.losses import cross_entropy, log_prob, nll_loss
@@ -48,7 +49,7 @@ def linear_cross_entropy(
 
     A row of `hidden` that is ignored or has weight 0 may hold anything, and reaches no gradient,
     the weight's included. The product runs at the operands' precision, or that of torch's
-    autocast, and sums in float32 at least.
+    autocast, and sums in float32 at least. A logit of `+inf` makes its row and the gradients NaN.
 
     Parameters
     ----------
@@ -327,6 +328,8 @@ def _logits(
         logits, mask = products + layer.bias, live if mask is None else mask & live
     if softcap is not None:
         logits = logits if mask is None else xp.where(mask, logits, 0.0)
+        # The cap would make an overflow finite.
+        logits = nan_where(backend, xp.equal(logits, math.inf), logits)
         logits = softcap * xp.tanh(logits / softcap)
     return logits, mask
 
@@ -369,4 +372,5 @@ def _linear_log_prob(backend: Backend, products: Array, layer: Layer, settings: 
     if not settings.entropy:
         return scores
     entropy = entropy_from_logits(logits, where=mask, temperature=temperature, keepdims=True)
+    entropy = nan_where(backend, backend.xp.isnan(scores), entropy)  # and not an overflow's limit
     return backend.xp.concat([scores, entropy], axis=-1)

@@ -12,6 +12,7 @@ from nanproof._core.dtypes import SMALLEST_NORMAL
 from nanproof._core.op import Task, op
 from nanproof._core.typing import Array, ArrayLike, ArrayT, Input
 from nanproof._formulas.categorical import Categorical
+from nanproof._formulas.guards import masked, stop_where
 from nanproof._formulas.stream import descend, gumbel, race
 from nanproof._functions.filters import checked_options, constant, filtered, is_spoilt, survivors
 from nanproof._functions.seeds import Rows, row_counters, seed_key, stepped
@@ -263,6 +264,11 @@ def _log_probs(
     x = backend.with_leading_axes(x, 1)
     if any(option is not None for option in filters):
         x, mask = filtered(backend, x, axis, options, given.dtype), None
+    # A sampler takes `+inf` for a class that is forced, and so its row for a constant.
+    forced = xp.any(xp.equal(masked(backend, x, mask), math.inf), axis=axis, keepdims=True)
+    x = stop_where(backend, forced, x)
+    if temperature is not None and not is_python_number(temperature):
+        temperature = stop_where(backend, forced, temperature)
     log_probs = backend.run(Task(_log_softmax, given.working, axis), [x, mask, temperature])
     log_probs = backend.to_last(log_probs, axis)
     if backend.may_be_empty(log_probs):

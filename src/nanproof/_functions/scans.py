@@ -19,7 +19,7 @@ def logcumsumexp(
     """Compute ``log(cumsum(exp(x)))`` along `axis`: the `logsumexp` of each prefix.
 
     It is `-inf` until the first entry above that, `+inf` from the first `+inf` on, and NaN from
-    the first NaN on. Infinite entries and results pass no gradient.
+    the first NaN on. `-inf` passes no gradient, and `+inf` makes its row's gradient NaN.
 
     Parameters
     ----------

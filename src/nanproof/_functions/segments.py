@@ -87,7 +87,8 @@ def _softmax_of_one(backend: Backend, x: Array, mask: Array | None, ids: Array) 
 def _segment_softmax(
     backend: Backend, x: Array, mask: Array | None, ids: Array, count: Any
 ) -> Array:
-    return _nan_if_past(backend, _categorical(backend, x, mask, ids, count).probs(), ids, count)
+    rows = _categorical(backend, x, mask, ids, count)
+    return _nan_if_past(backend, rows.loud_limit(rows.probs()), ids, count)
 
 
 @public
@@ -144,7 +145,8 @@ def _log_softmax_of_one(backend: Backend, x: Array, mask: Array | None, ids: Arr
 def _segment_log_softmax(
     backend: Backend, x: Array, mask: Array | None, ids: Array, count: Any
 ) -> Array:
-    return _nan_if_past(backend, _categorical(backend, x, mask, ids, count).log_probs(), ids, count)
+    rows = _categorical(backend, x, mask, ids, count)
+    return _nan_if_past(backend, rows.loud_limit(rows.log_probs()), ids, count)
 
 
 @public
@@ -204,7 +206,7 @@ def _segment_logsumexp(
     xp, segments = backend.xp, Segments(backend, ids, count)
     rows = Categorical(backend, *_with_bad_ids_as_nan(backend, x, mask, ids, count), rows=segments)
     is_top = segments.one_at(rows.top_index, x)
-    value = segments.totals(xp.where(is_top, rows.log_normalizer(), 0.0))
+    value = segments.totals(xp.where(is_top, rows.log_normalizer() + rows.alarm(), 0.0))
     return xp.where(segments.totals(backend.cast(is_top, "float32")) > 0, value, -math.inf)
 
 

@@ -1,5 +1,6 @@
 """Softmax, its logarithm and its normaliser."""
 
+import functools
 import math
 from typing import Literal, overload
 
@@ -12,6 +13,7 @@ from nanproof._core.op import Op, op
 from nanproof._core.typing import Array, ArrayLike, ArrayT, Axis, Input
 from nanproof._formulas import closed_forms, lean_forms
 from nanproof._formulas.categorical import Categorical
+from nanproof._formulas.guards import masked
 from nanproof._formulas.signed_sums import SignedSum
 
 
@@ -21,8 +23,8 @@ def softmax(
 ) -> ArrayT:
     """Compute ``exp(x / temperature)``, normalised to sum to 1 along `axis`.
 
-    An entry that is `-inf` or excluded gets 0, and so does all of a row with nothing else.
-    Entries that are `+inf` share the mass. Infinite and excluded entries get gradient 0.
+    An entry that is `-inf` or excluded gets 0, with gradient 0, and so does all of a row with
+    nothing else. Entries that are `+inf` share the mass, and make their row's gradient NaN.
 
     Parameters
     ----------
@@ -57,7 +59,22 @@ def softmax(
 
 @op("row", closed_form=closed_forms.softmax, in_graphs=True, lean_form=lean_forms.Softmax)
 def _softmax(backend: Backend, x: Array, mask: Array | None, temperature: Array | None) -> Array:
-    return Categorical(backend, x, mask, temperature).probs()
+    rows = Categorical(backend, x, mask, temperature)
+    return rows.loud_limit(rows.probs())
+
+
+@op(
+    "row",
+    closed_form=functools.partial(closed_forms.softmax, strict=True),
+    in_graphs=True,
+    lean_form=lean_forms.StrictSoftmax,
+)
+def _strict_softmax(
+    backend: Backend, x: Array, mask: Array | None, temperature: Array | None
+) -> Array:
+    """A row that holds `+inf` is NaN."""
+    rows = Categorical(backend, x, mask, temperature)
+    return masked(backend, rows.nan_if_overflowed(rows.probs()), mask)
 
 
 @public
@@ -67,7 +84,8 @@ def log_softmax(
     """Compute ``z - logsumexp(z)`` along `axis`, with ``z = x / temperature``.
 
     It is accurate even where the probability is nearly 0 or 1. An entry that is `-inf` or excluded
-    gets `-inf`, and passes no gradient back. k entries that are `+inf` get ``-log(k)``.
+    gets `-inf`, and passes no gradient back. k entries that are `+inf` get ``-log(k)``, and make
+    their row's gradient NaN.
 
     Parameters
     ----------
@@ -101,7 +119,22 @@ def log_softmax(
 def _log_softmax(
     backend: Backend, x: Array, mask: Array | None, temperature: Array | None
 ) -> Array:
-    return Categorical(backend, x, mask, temperature).log_probs()
+    rows = Categorical(backend, x, mask, temperature)
+    return rows.loud_limit(rows.log_probs())
+
+
+@op(
+    "row",
+    closed_form=functools.partial(closed_forms.log_softmax, strict=True),
+    in_graphs=True,
+    lean_form=lean_forms.StrictLogSoftmax,
+)
+def _strict_log_softmax(
+    backend: Backend, x: Array, mask: Array | None, temperature: Array | None
+) -> Array:
+    """A row that holds `+inf` is NaN."""
+    rows = Categorical(backend, x, mask, temperature)
+    return masked(backend, rows.nan_if_overflowed(rows.log_probs()), mask, -math.inf)
 
 
 @overload
@@ -140,7 +173,8 @@ def logsumexp(
 ) -> ArrayT | tuple[ArrayT, ArrayT]:
     """Compute ``log(sum(weights * exp(x)))`` along `axis`.
 
-    A row with nothing above `-inf` gives `-inf`, and one with `+inf` gives that, with gradient 0.
+    A row with nothing above `-inf` gives `-inf`, with gradient 0. One with `+inf` gives that, with
+    a NaN gradient.
 
     Parameters
     ----------
@@ -192,7 +226,8 @@ def logsumexp(
 
 @op("reduction", closed_form=closed_forms.logsumexp, in_graphs=True, lean_form=lean_forms.LogSumExp)
 def _logsumexp(backend: Backend, x: Array, mask: Array | None) -> Array:
-    return Categorical(backend, x, mask).log_normalizer()
+    rows = Categorical(backend, x, mask)
+    return rows.log_normalizer() + rows.alarm()
 
 
 @op("reduction")

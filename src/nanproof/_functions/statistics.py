@@ -145,7 +145,7 @@ def var(
     """Compute ``sum((x - mean(x)) ** 2) / (n - correction)`` along `axis`.
 
     An empty or constant row gives 0, with gradient 0. Any other row gives NaN if ``n`` is at most
-    `correction`, and else `+inf` if it holds an infinity.
+    `correction`, and else `+inf` if it holds an infinity. An infinity makes the gradient NaN.
 
     Parameters
     ----------
@@ -188,7 +188,7 @@ def _var(backend: Backend, x: Array, mask: Array | None, correction: Array) -> A
     step = backend.change(xp.where(moving, masked(backend, x, mask), 0.0))
     step = masked(backend, step - backend.sum(step) / at_least_one(backend, rows.count), mask)
     slope = centred * xp.where(moving, 2.0 * unit, 0.0)
-    return value + backend.sum(step * (slope + step)) / rows.freedom
+    return value + backend.sum(step * (slope + step)) / rows.freedom + rows.alarm(value)
 
 
 @public
@@ -203,7 +203,7 @@ def std(
     """Compute ``sqrt(var(x))`` along `axis`, with no square that overflows or underflows.
 
     An empty or constant row gives 0, with gradient 0. Any other row gives NaN if ``n`` is at most
-    `correction`, and else `+inf` if it holds an infinity.
+    `correction`, and else `+inf` if it holds an infinity. An infinity makes the gradient NaN.
 
     Parameters
     ----------
@@ -240,7 +240,8 @@ def std(
 def _std(backend: Backend, x: Array, mask: Array | None, correction: Array) -> Array:
     rows = Deviations(backend, x, mask, correction)
     spread = backend.apply(_length, rows.centred) / backend.xp.sqrt(rows.freedom)
-    return stop_at_infinity(backend, rows.unless_infinite(spread) * (1.0 / rows.scale))
+    spread = stop_at_infinity(backend, rows.unless_infinite(spread) * (1.0 / rows.scale))
+    return spread + rows.alarm(spread)
 
 
 @public
@@ -255,7 +256,7 @@ def standardize(
     """Compute ``(x - mean(x)) / sqrt(var(x) + eps)`` along `axis`.
 
     A constant row gives 0, and with no `eps` gets gradient 0. A row with infinities gives the
-    limit, as if they were ±1 and the rest 0, with gradient 0.
+    limit, as if they were ±1 and the rest 0, with a NaN gradient.
 
     Parameters
     ----------
@@ -307,7 +308,7 @@ def rms_normalize(
     """Compute ``x / sqrt(mean(x * x) + eps)`` along `axis`, with no square that overflows.
 
     A zero vector stays zero, and with no `eps` gets gradient 0. A row with infinities gives the
-    limit, as if they were ±1 and the rest 0, with gradient 0.
+    limit, as if they were ±1 and the rest 0, with a NaN gradient.
 
     Parameters
     ----------

@@ -53,7 +53,7 @@ def norm(
 ) -> ArrayT:
     """Compute ``sqrt(sum(x * x))`` along `axis`, with no square that overflows or underflows.
 
-    A zero vector, and one of infinite length, get gradient 0.
+    A zero vector gets gradient 0. An infinite entry is an overflow, and makes the gradient NaN.
 
     Parameters
     ----------
@@ -93,15 +93,16 @@ def _length(backend: Backend, x: Array) -> Array:
     slope = (scaled.rows + backend.stop_gradient(scaled.rows)) / (
         scaled.length + backend.stop_gradient(scaled.length)
     )
-    return stop_at_infinity(backend, value + backend.sum(backend.change(moving) * slope))
+    length = value + backend.sum(backend.change(moving) * slope)
+    return stop_at_infinity(backend, length) + scaled.alarm()
 
 
 @public
 def normalize(x: Input[ArrayT], axis: Axis = -1, *, where: ArrayLike = None) -> ArrayT:
     """Compute ``x / norm(x)`` along `axis`, with no epsilon.
 
-    A zero vector stays zero. A vector with k infinities is ``±1 / sqrt(k)`` there and 0 elsewhere.
-    Both get gradient 0. An entry where `where` is false is excluded, and comes out as 0.
+    A zero vector stays zero, with gradient 0. A vector with k infinities is ``±1 / sqrt(k)`` there
+    and 0 elsewhere, with a NaN gradient. An entry where `where` is false is excluded, and gives 0.
 
     Returns
     -------
@@ -120,7 +121,8 @@ def normalize(x: Input[ArrayT], axis: Axis = -1, *, where: ArrayLike = None) -> 
 
 @op("row")
 def _normalize(backend: Backend, x: Array, mask: Array | None) -> Array:
-    return masked(backend, Scaled(backend, masked(backend, x, mask)).direction(), mask)
+    scaled = Scaled(backend, masked(backend, x, mask))
+    return masked(backend, scaled.rows / (scaled.length + scaled.alarm()), mask)
 
 
 @public
@@ -148,7 +150,8 @@ def cosine_similarity(
 @op("reduction")
 def _cosine_similarity(backend: Backend, u: Array, v: Array, mask: Array | None) -> Array:
     xp = backend.xp
-    cosine = backend.sum(backend.apply(_normalize, u, mask) * backend.apply(_normalize, v, mask))
+    first, second = (Scaled(backend, masked(backend, x, mask)) for x in (u, v))
+    cosine = backend.sum(first.direction() * second.direction()) + first.alarm(second)
     # Rounding can carry the sum past 1, where arccos would be NaN.
     value = backend.stop_gradient(cosine)
     return with_value(backend, xp.where(xp.abs(value) > 1, backend.sign(value), value), cosine)
@@ -204,9 +207,8 @@ def _angle(backend: Backend, u: Array, v: Array, mask: Array | None) -> Array:
     )
     tiny = sliver < SMALLEST_NORMAL[backend.dtype_of(sliver)] * MAGNIFICATION**2
     value = xp.where(tiny, sliver * (1 / MAGNIFICATION), backend.stop_gradient(between))
-    return xp.where(
-        zero, zero_unless_nan(backend, apart) + math.pi / 2, with_value(backend, value, between)
-    )
+    right_angle = zero_unless_nan(backend, apart) + math.pi / 2
+    return xp.where(zero, right_angle, with_value(backend, value, between)) + first.alarm(second)
 
 
 @public

@@ -1,14 +1,18 @@
 """Entropies of a model's weights, which may be zero or negative."""
 
+import functools
+import math
 from typing import Literal
 
 from nanproof._calls.arguments import check_choice
 from nanproof._calls.dispatch import public
 from nanproof._calls.rows import over_rows
 from nanproof._core.backend import Backend
-from nanproof._core.op import op
+from nanproof._core.op import Op, op
 from nanproof._core.typing import Array, ArrayT, Axis, Input
+from nanproof._formulas import closed_forms
 from nanproof._formulas.guards import magnitude
+from nanproof._formulas.overflow import alarm
 from nanproof._functions.entropies import (
     _entropy_from_logits,
     _entropy_in_nats,
@@ -24,6 +28,8 @@ def weight_entropy(
     mode: Literal["normalized_abs", "abs", "positive", "softmax"] = "normalized_abs",
 ) -> ArrayT:
     """Compute an entropy of weights. A weight of 0 gets gradient 0, but in ``"softmax"`` mode.
+
+    An infinite weight that has mass is an overflow, and makes the gradient of its row NaN.
 
     Parameters
     ----------
@@ -50,14 +56,28 @@ def weight_entropy(
     return over_rows(_MODES[mode], {"w": w}, axis, widen=True)
 
 
+def _with_alarm(backend: Backend, entropy: Op, sizes: Array) -> Array:
+    overflowed = backend.xp.equal(backend.max(backend.stop_gradient(sizes)), math.inf)
+    return backend.apply(entropy, sizes) + alarm(backend, overflowed, backend.sum(sizes))
+
+
+@op(
+    "reduction",
+    closed_form=functools.partial(closed_forms.normalized_entropy, slope_at_infinity=math.nan),
+    in_graphs=True,
+)
+def _normalized_abs_entropy(backend: Backend, w: Array) -> Array:
+    return _with_alarm(backend, _normalized_entropy, magnitude(backend, w))
+
+
 @op("reduction")
 def _abs_entropy(backend: Backend, w: Array) -> Array:
-    return backend.apply(_entropy_in_nats, magnitude(backend, w))
+    return _with_alarm(backend, _entropy_in_nats, magnitude(backend, w))
 
 
 @op("reduction")
 def _positive_entropy(backend: Backend, w: Array) -> Array:
-    return backend.apply(_entropy_in_nats, backend.xp.where(w <= 0, 0.0, w))
+    return _with_alarm(backend, _entropy_in_nats, backend.xp.where(w <= 0, 0.0, w))
 
 
 @op("reduction", composite=True)
@@ -66,7 +86,7 @@ def _softmax_entropy(backend: Backend, w: Array) -> Array:
 
 
 _MODES = {
-    "normalized_abs": _normalized_entropy,
+    "normalized_abs": _normalized_abs_entropy,
     "abs": _abs_entropy,
     "positive": _positive_entropy,
     "softmax": _softmax_entropy,

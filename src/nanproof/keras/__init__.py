@@ -1,13 +1,16 @@
 """Regularizers, constraints, layers and losses for Keras 3, on any of its backends.
 
-Importing this module registers them, so that ``keras.saving.load_model`` can find them.
+Importing this module registers them and nanproof's functions, so that ``keras.saving.load_model``
+can find them.
 """
 
+from nanproof.keras._config import register_functions
 from nanproof.keras._layers import LogSoftmax, Softmax
-from nanproof.keras._losses import CrossEntropy, KLDivergence
+from nanproof.keras._losses import BinaryCrossEntropy, CrossEntropy, KLDivergence
 from nanproof.keras._weights import EntropyRegularizer, ReplaceNaN
 
 __all__ = [
+    "BinaryCrossEntropy",
     "CrossEntropy",
     "EntropyRegularizer",
     "KLDivergence",
@@ -15,3 +18,5 @@ __all__ = [
     "ReplaceNaN",
     "Softmax",
 ]
+
+register_functions()

@@ -1,21 +1,30 @@
 """Registration, and checks that turn constructor arguments into values that JSON can hold."""
 
+import inspect
 import math
 from numbers import Real
 from typing import TypeVar
 
 import keras
 
+import nanproof as nf
 from nanproof._calls.arguments import check_integer
 from nanproof._core.typing import Axis
 
-_Class = TypeVar("_Class", bound=type)
+_Named = TypeVar("_Named")
 
 
-def register(cls: _Class) -> _Class:
-    """Register a class for serialisation as ``nanproof>Name``, which saved files rely on."""
-    keras.saving.register_keras_serializable(package="nanproof")(cls)
-    return cls
+def register(named: _Named) -> _Named:
+    """Register a class or a function as ``nanproof>Name``, which saved files rely on."""
+    keras.saving.register_keras_serializable(package="nanproof")(named)
+    return named
+
+
+def register_functions() -> None:
+    """Register each numeric function, for use as an activation or in a `Lambda`."""
+    for _, function in inspect.getmembers(nf, inspect.isfunction):
+        if function.__module__.startswith("nanproof._functions."):
+            register(function)
 
 
 def finite_number(name: str, value: object) -> float:

@@ -1,5 +1,6 @@
 """Softmax layers that exclude masked entries exactly."""
 
+import functools
 import sys
 from typing import Any, Self
 
@@ -7,14 +8,22 @@ import keras
 
 import nanproof as nf
 from nanproof._calls.arguments import check_number
+from nanproof._calls.rows import over_rows
 from nanproof._core.typing import Axis
+from nanproof._functions.softmax import _strict_log_softmax
 from nanproof.keras._config import axes, register
+from nanproof.keras._logits import with_logits
 from nanproof.keras._masks import get_keras_mask, with_trailing_axes
 from nanproof.keras._variables import Adjustable, adjustable, current, to_config, with_variable
 
 
 def _check_temperature(name: str, value: object) -> float:
     return check_number(name, value, 0, sys.float_info.max)
+
+
+def _logits(inputs: Any, axis: Axis, **options: Any) -> Any:
+    """For a loss: after the mask and the temperature, and NaN in a row that has overflowed."""
+    return over_rows(_strict_log_softmax, {"x": inputs}, axis, widen=True, **options)
 
 
 class _SoftmaxLayer(keras.layers.Layer):  # type: ignore[misc]
@@ -33,6 +42,11 @@ class _SoftmaxLayer(keras.layers.Layer):  # type: ignore[misc]
         if carried is not None and len(carried.shape) == len(mask.shape):
             return with_trailing_axes(mask, len(inputs.shape))
         return mask
+
+    def _normalized(self, function: Any, inputs: Any, mask: Any) -> Any:
+        options = {"where": self._where(inputs, mask), "temperature": current(self.temperature)}
+        logits = functools.partial(_logits, inputs, self.axis, **options)
+        return with_logits(function(inputs, self.axis, **options), logits)
 
     def compute_mask(self, inputs: Any, previous_mask: Any) -> Any:
         # A mask passed by hand picks classes; later layers would take it for one of time steps.
@@ -71,8 +85,7 @@ class Softmax(_SoftmaxLayer):
     """
 
     def call(self, inputs: Any, mask: Any = None) -> Any:
-        where, temperature = self._where(inputs, mask), current("temperature", self.temperature)
-        return nf.softmax(inputs, self.axis, where=where, temperature=temperature)
+        return self._normalized(nf.softmax, inputs, mask)
 
 
 @register
@@ -83,5 +96,4 @@ class LogSoftmax(_SoftmaxLayer):
     """
 
     def call(self, inputs: Any, mask: Any = None) -> Any:
-        where, temperature = self._where(inputs, mask), current("temperature", self.temperature)
-        return nf.log_softmax(inputs, self.axis, where=where, temperature=temperature)
+        return self._normalized(nf.log_softmax, inputs, mask)

@@ -1,7 +1,6 @@
 """Options that may be a variable, and so change between steps."""
 
 import sys
-import warnings
 from collections.abc import Callable
 from typing import Any, TypeAlias
 
@@ -41,23 +40,21 @@ def adjustable(name: str, value: Any, check_number: Callable[[str, Any], float])
 
 
 def _is_frozen_by_jax(variable: Any) -> bool:
-    """Whether the step being traced takes this variable for a constant."""
+    """Whether the step being traced would take this variable for a constant."""
     scope = get_stateless_scope()
     if keras.backend.backend() != "jax" or scope is None or in_symbolic_scope():
         return False
     return scope.get_current_value(variable) is None
 
 
-def current(name: str, option: Adjustable) -> ArrayLike:
+def current(option: Adjustable) -> ArrayLike:
     """The option's value in this step, not rounded by mixed precision."""
     if not isinstance(option, keras.Variable):
         return option
     if _is_frozen_by_jax(option):
-        warnings.warn(
-            f"`{name}` is a variable that is not a weight of the model, so a step compiled by JAX "
-            "keeps its present value. Call `model.compile` again after each change.",
-            stacklevel=2,
-        )
+        from nanproof.keras._jax_variables import followed
+
+        return followed(option)
     with AutocastScope(None):
         return option.value
 

@@ -51,7 +51,7 @@ class EntropyRegularizer(keras.regularizers.Regularizer):  # type: ignore[misc]
         entropies = nf.weight_entropy(x, self.axis, mode=self.mode)
         # Not keras.ops: a v1 variable is TensorFlow's whichever backend Keras has.
         total = nf.array_namespace(entropies).sum(entropies)
-        return nf.multiply_no_nan(total, current("strength", self.strength))
+        return nf.multiply_no_nan(total, current(self.strength))
 
     def get_config(self) -> dict[str, Any]:
         """Return the constructor's arguments."""

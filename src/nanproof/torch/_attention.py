@@ -1,17 +1,24 @@
-"""Attention, with torch's signature."""
+"""Torch's own fused attention, with the guards that a mask needs."""
 
+import functools
 import math
 
 import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-import nanproof as nf
 from nanproof._backends.torch.backend import TORCH
 from nanproof._formulas.visibility import visible_keys
-from nanproof._functions.attention import Causal
-from nanproof.torch._coverage import instead_of, is_seen_to_hold, require, require_floats
-from nanproof.torch._dtypes import narrowed_by_autocast, widened
+from nanproof.torch._coverage import (
+    instead_of,
+    is_eager,
+    is_seen_to_hold,
+    note_native,
+    require,
+    require_floats,
+    require_tensors,
+)
+from nanproof.torch._dtypes import narrowed_by_autocast
 
 
 @instead_of(F.scaled_dot_product_attention)
@@ -31,50 +38,67 @@ def scaled_dot_product_attention(
     A query with no key gives zeros. A key hidden from all may hold anything, as may its value.
     """
     require_floats(query, key, value)
-    query, key, value = (narrowed_by_autocast(x) for x in (query, key, value))
-    require(query.dtype == key.dtype == value.dtype and 0 <= dropout_p <= 1)
-    require(query.numel() > 0 and key.numel() > 0)
-    if enable_gqa:
-        key, value = _for_each_head(key, query), _for_each_head(value, query)
-    where, bias = _where_and_bias(attn_mask, query.dtype)
-    causal: Causal = "upper_left" if is_causal else False
-    if not dropout_p:
-        return nf.attention(query, key, value, where=where, bias=bias, scale=scale, causal=causal)
-
-    # The mask is drawn as torch draws it, so that a seed gives what it gave. With no features in
-    # the value, nanproof computes the weights alone.
-    require(value.ndim >= 2)
-    operands = widened(query), key, value[..., :0].detach()
-    _, weights = nf.attention(
-        *operands, where=where, bias=bias, scale=scale, causal=causal, return_weights=True
+    require(min(query.ndim, key.ndim, value.ndim) >= 2, "an operand has too few dimensions")
+    if is_causal and scale is not None and scale <= 0:  # the CPU's kernel would scale its `-inf`
+        operands = query * scale, key, value
+        return scaled_dot_product_attention(
+            *operands, attn_mask, dropout_p, is_causal, scale=1.0, enable_gqa=enable_gqa
+        )
+    queries, keys = query.shape[-2], key.shape[-2]
+    attend = functools.partial(
+        F.scaled_dot_product_attention,
+        dropout_p=dropout_p,
+        is_causal=is_causal,
+        scale=scale,
+        enable_gqa=enable_gqa,
     )
-    seen = _seen_values(query, key, value, where if bias is None else bias != -math.inf, is_causal)
-    return TORCH.matmul(F.dropout(weights, dropout_p), widened(seen)).to(query.dtype)
+    if attn_mask is None:
+        require(is_causal and keys > queries, "no key is hidden")
+        seen = torch.arange(keys, device=key.device).unsqueeze(-1) < queries
+        output = attend(query, _cleared(key, seen), _cleared(value, seen))
+    else:
+        require_tensors(attn_mask)
+        sizes = zip(attn_mask.shape[::-1], (keys, queries), strict=False)
+        require(all(n == 1 or n == size for n, size in sizes), "the mask does not fit")
+        mask = narrowed_by_autocast(_without_repeats(attn_mask))
+        allowed = mask if mask.dtype == torch.bool else mask != -math.inf
+        diagonal = "upper_left" if is_causal else None
+        visible: Tensor = visible_keys(TORCH, query, key, allowed, None, diagonal)
+        seen, sees = visible.any(-2).unsqueeze(-1), visible.any(-1, keepdim=True)
+        operands = _cleared(query, sees), _cleared(key, seen), _cleared(value, seen)
+        if _has_safe_empty_rows(query):
+            output = attend(*operands, attn_mask)
+        else:
+            opened = mask | ~sees if mask.dtype == torch.bool else torch.where(sees, mask, 0.0)
+            output = _cleared(attend(*operands, opened), sees)
+    note_native("scaled_dot_product_attention")
+    return output
 
 
-def _for_each_head(shared: Tensor, query: Tensor) -> Tensor:
-    require(shared.ndim >= 3 and query.ndim >= 3 and query.shape[-3] % shared.shape[-3] == 0)
-    return shared.repeat_interleave(query.shape[-3] // shared.shape[-3], -3)
+def _has_safe_empty_rows(query: Tensor) -> bool:
+    """The CPU's kernels give zeros for a query with no key. Others may give NaN, or a mean."""
+    return bool(query.is_cpu)
 
 
-def _where_and_bias(mask: Tensor | None, dtype: torch.dtype) -> tuple[Tensor | None, Tensor | None]:
-    require(mask is None or isinstance(mask, Tensor))
-    if mask is None or mask.dtype == torch.bool:
-        return mask, None
-    mask = narrowed_by_autocast(mask)
-    require(mask.dtype in (dtype, torch.float32))
-    # Torch's layers spell a boolean mask as 0 and -inf, and a bias would rule out the fused route.
-    if is_seen_to_hold(lambda mask: ((mask == 0) | (mask == -math.inf)).all(), mask):
-        return mask == 0, None
-    return None, mask
+def _without_repeats(mask: Tensor) -> Tensor:
+    """An expanded mask at the size that it is stored in."""
+    if mask.requires_grad or not is_eager():
+        return mask
+    return mask[tuple(slice(None if stride else 1) for stride in mask.stride()[:-1])]
 
 
-def _seen_values(
-    query: Tensor, key: Tensor, value: Tensor, where: Tensor | None, is_causal: bool
-) -> Tensor:
-    """Zeros for the values that no query may see."""
-    visible = visible_keys(TORCH, query, key, where, None, "upper_left" if is_causal else None)
-    return value if visible is None else torch.where(visible.any(-2).unsqueeze(-1), value, 0.0)
+def _cleared(x: Tensor, needed: Tensor) -> Tensor:
+    """`x`, in its own shape and layout, with zeros in the rows that no batch or head needs."""
+    while needed.ndim > x.ndim:
+        needed = needed.any(0)
+    for axis in range(-needed.ndim, -1):
+        own, given = x.shape[axis], needed.shape[axis]
+        if given != 1 and given != own:
+            require(0 < own < given and given % own == 0, "the mask does not fit")
+            needed = torch.unflatten(needed, axis, (own, given // own)).any(axis)
+    if is_seen_to_hold(Tensor.all, needed):
+        return x
+    return torch.where(torch.ones_like(x[..., :1], dtype=torch.bool) & needed, x, 0.0)
 
 
 def without_padding(

@@ -10,7 +10,10 @@ from torch.distributions import constraints
 from torch.distributions.utils import lazy_property
 
 import nanproof as nf
+from nanproof._backends.torch.backend import TORCH
 from nanproof._calls.arguments import check_broadcasts_to
+from nanproof._formulas.guards import masked
+from nanproof._formulas.overflow import nan_where
 from nanproof.torch._dtypes import as_float, widened
 
 
@@ -18,17 +21,18 @@ class Categorical(distributions.Categorical):  # type: ignore[misc]
     """`torch.distributions.Categorical`, with a mask, and with no clipping of probabilities.
 
     A class that is masked, `-inf` or of probability 0 is never drawn, has log-probability `-inf`,
-    and adds nothing to the entropy or to a KL divergence. Classes that are `+inf` share the mass.
+    and adds nothing to the entropy or to a KL divergence. Classes that are `+inf` share the draws,
+    but every other figure of their row is NaN, since it has overflowed.
 
     Parameters
     ----------
     probs, logits : Tensor
         One of the two, with the classes on the last axis. Neither has to be normalised.
+    validate_args : bool, optional
+        As in torch: whether to raise at once for a NaN or a negative probability.
     mask : Tensor of bool, optional
         Broadcasts to them. A class where it is false is excluded, and may hold anything. A row
         with every class masked is padding: its `log_prob` and entropy are 0, and `sample` raises.
-    validate_args : bool, optional
-        As in torch: whether to raise at once for a NaN or a negative probability.
     """
 
     arg_constraints: ClassVar = {
@@ -40,28 +44,41 @@ class Categorical(distributions.Categorical):  # type: ignore[misc]
         self,
         probs: Tensor | None = None,
         logits: Tensor | None = None,
-        mask: Tensor | None = None,
         validate_args: bool | None = None,
+        *,
+        mask: Tensor | None = None,
     ) -> None:
+        if not isinstance(validate_args, int | None):
+            raise TypeError(
+                f"`validate_args` must be True, False or None, got {type(validate_args).__name__}. "
+                "Pass a mask by its name, as in mask=legal."
+            )
         name, given = ("logits", logits) if probs is None else ("probs", probs)
         if given is None or (probs is not None and logits is not None):
             raise ValueError("Pass either `probs` or `logits`, and not both.")
+        if not isinstance(given, Tensor) or given.is_complex():
+            kind = given.dtype if isinstance(given, Tensor) else type(given).__name__
+            raise TypeError(f"`{name}` must be a tensor of real numbers, got {kind}.")
         given = as_float(given)
         if given.ndim == 0:
             raise ValueError(f"`{name}` is 0-d; it needs an axis of classes.")
         self.mask = None if mask is None else _checked_mask(mask, given)
         # Halves are normalised in float32, and only the results are rounded.
-        if probs is None:
-            self._log_probs = nf.log_softmax(widened(given), where=self.mask)
-            self._param = self.logits = self._log_probs.to(given.dtype)
-        else:
-            shares = _shares(widened(given), self.mask)
-            self._log_probs = nf.xlogy(1.0, shares)
-            self._param = self.probs = shares.to(given.dtype)
+        kept = masked(TORCH, widened(given), self.mask, -math.inf if probs is None else 0.0)
+        normalized = nf.log_softmax(kept) if probs is None else _shares(kept)
+        self._limit = normalized if probs is None else nf.xlogy(1.0, normalized)
         self._num_events = given.shape[-1]
         if given.numel() == 0:  # torch's checks fail on it
             validate_args = False
+        setattr(self, name, normalized)
         distributions.Distribution.__init__(self, given.shape[:-1], validate_args=validate_args)
+
+        # Only now, so that a row that has overflowed passes the checks, and can be sampled.
+        overflowed = (kept == math.inf).any(-1, keepdim=True)
+        overflow = nan_where(TORCH, overflowed, overflowed.new_zeros((), dtype=kept.dtype))
+        self._log_probs = self._limit + overflow
+        self._param = (self._log_probs if probs is None else normalized + overflow).to(given.dtype)
+        setattr(self, name, self._param)
 
     @lazy_property  # type: ignore[untyped-decorator]
     def logits(self) -> Tensor:
@@ -76,12 +93,17 @@ class Categorical(distributions.Categorical):  # type: ignore[misc]
     ) -> "Categorical":
         new: Categorical = self._get_checked_instance(Categorical, _instance)
         super().expand(batch_shape, new)
+        new._limit = self._limit.expand(new.param_shape)
         new._log_probs = self._log_probs.expand(new.param_shape)
         new.mask = None if self.mask is None else self.mask.expand(new.param_shape)
         return new
 
+    @property
+    def mode(self) -> Tensor:
+        return self._limit.argmax(-1)
+
     def sample(self, sample_shape: Sequence[int] = ()) -> Tensor:
-        draws = nf.sample(self._log_probs, num_samples=math.prod(sample_shape))
+        draws = nf.sample(self._limit, num_samples=math.prod(sample_shape))
         return draws.movedim(-1, 0).reshape((*sample_shape, *self.batch_shape)).contiguous()
 
     def log_prob(self, value: Tensor) -> Tensor:
@@ -112,10 +134,11 @@ def _checked_mask(mask: Tensor, like: Tensor) -> Tensor:
     return mask.bool().expand(like.shape)
 
 
-def _shares(weights: Tensor, mask: Tensor | None) -> Tensor:
+def _shares(weights: Tensor) -> Tensor:
     """Weights over their total. Taking the direction first deals with overflow and infinities."""
-    direction = nf.normalize(weights if mask is None else torch.where(mask, weights, 0.0))
-    return nf.divide_no_nan(direction, direction.sum(-1, keepdim=True))
+    direction = nf.normalize(weights)
+    total = direction.sum(-1, keepdim=True)
+    return direction / torch.where(direction.any(-1, keepdim=True), total, 1.0)
 
 
 def _log_probs(distribution: distributions.Categorical) -> Tensor:

@@ -49,9 +49,6 @@ def result_dtype(*operands: Tensor | float) -> torch.dtype:
 
 def as_float(tensor: Tensor) -> Tensor:
     """Integers and booleans as the default float."""
-    if not isinstance(tensor, Tensor) or tensor.is_complex():
-        kind = tensor.dtype if isinstance(tensor, Tensor) else type(tensor).__name__
-        raise TypeError(f"Expected a tensor of real numbers, got {kind}.")
     return tensor.to(result_dtype(tensor))
 
 

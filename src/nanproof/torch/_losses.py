@@ -15,16 +15,28 @@ from torch.nn import functional as F
 
 import nanproof as nf
 from nanproof._backends.torch import internals
-from nanproof._calls.arguments import check_broadcasts_to
+from nanproof._backends.torch.backend import TORCH
+from nanproof._calls.arguments import is_number
+from nanproof._calls.checks import may_wait
+from nanproof._functions.softmax import _strict_log_softmax
 from nanproof._functions.targets import REDUCTIONS, Reduction
-from nanproof.torch._coverage import instead_of, is_seen_to_hold, require, require_floats
+from nanproof.torch._coverage import (
+    instead_of,
+    is_seen_to_hold,
+    own_copy,
+    require,
+    require_broadcast,
+    require_floats,
+    require_tensors,
+)
 from nanproof.torch._dtypes import loss_dtype, result_dtype, widened
+from nanproof.torch._softmax import along
 
 
 def _reduction(size_average: bool | None, reduce: bool | None, reduction: str) -> Reduction:
     if size_average is not None or reduce is not None:
         reduction = internals.legacy_reduction(size_average, reduce)
-    require(reduction in REDUCTIONS)
+    require(reduction in REDUCTIONS, "`reduction` is unknown")
     return reduction  # type: ignore[return-value]
 
 
@@ -43,25 +55,39 @@ def _are_probabilities(target: Tensor) -> Tensor:
     return (target.amin() >= 0) & (target.amax() <= 1)
 
 
+def _are_positive(weight: Tensor) -> Tensor:
+    return (weight.amin() > 0) & (weight.amax() < math.inf)
+
+
 def _class_axis(input: Tensor, weight: Tensor | None) -> int:
     require_floats(input)
-    require(input.ndim > 0)
+    require(input.ndim > 0, "the input has no classes")
     axis = 1 if input.ndim > 2 else -1
     if weight is not None:
         require_floats(weight)
-        require(weight.shape == (input.shape[axis],))
+        require(weight.shape == (input.shape[axis],), "`weight` is not one for each class")
     return axis
 
 
-def _labels(input: Tensor, target: Tensor, weight: Tensor | None) -> Tensor:
+def _labels(
+    input: Tensor, target: Tensor, axis: int, weight: Tensor | None, ignore_index: int
+) -> Tensor:
     """Class indices, if torch would take them with this input and weight."""
-    require(isinstance(target, Tensor) and target.dtype in (torch.int64, torch.uint8))
-    require(weight is None or loss_dtype(weight) == loss_dtype(input))
-    if input.ndim == 1:
-        require(target.ndim <= 1 and target.numel() == 1)
-        return target.long().reshape(())
-    require(target.shape == input.shape[:1] + input.shape[2:])
-    return target.long()
+    require_tensors(target)
+    require(target.dtype in (torch.int64, torch.uint8), "the labels have another dtype")
+    require(weight is None or loss_dtype(weight) == loss_dtype(input), "`weight` has another dtype")
+    require(is_number(ignore_index) and abs(ignore_index) < 2**31, "`ignore_index` is no label")
+    is_lone = input.ndim == 1 and target.shape == (1,)
+    labels = (target[0] if is_lone else target).long()
+    rows = input.shape[:1] + input.shape[2:] if input.ndim > 1 else ()
+    require(labels.shape == rows, "the labels are not one for each row")
+    if may_wait():
+        sound = ((labels >= 0) & (labels < input.shape[axis]) | (labels == ignore_index)).all()
+        if torch.compiler.is_compiling() or (type(sound) is Tensor and sound.is_cuda):
+            internals.assert_async(sound, "A label is out of range.")  # with no wait, as in torch
+        else:
+            require(TORCH.truth(sound) is not False, "a label is out of range")
+    return labels
 
 
 def _weight_of_rows(weight: Tensor, labels: Tensor, ignore_index: int) -> Tensor:
@@ -82,11 +108,12 @@ def _against_labels(
     reduction: Reduction,
 ) -> Tensor:
     """`nf.cross_entropy` or `nf.nll_loss`, with class weights of either sign."""
-    if weight is None:
-        return loss(input, labels, axis, ignore_index=ignore_index, reduction=reduction)
-    by_row = _weight_of_rows(weight, labels, ignore_index)
-    counted = torch.where(by_row == 0, ignore_index, labels)
-    losses = loss(input, counted, axis, ignore_index=ignore_index, reduction="none")
+    with nf.checks("off"):  # `_labels` has made torch's own check
+        if weight is None:
+            return loss(input, labels, axis, ignore_index=ignore_index, reduction=reduction)
+        by_row = _weight_of_rows(weight, labels, ignore_index)
+        counted = torch.where(by_row == 0, ignore_index, labels)
+        losses = loss(input, counted, axis, ignore_index=ignore_index, reduction="none")
     return _reduced(nf.multiply_no_nan(losses, by_row), reduction, by_row.sum())
 
 
@@ -102,10 +129,11 @@ def _against_mixture(
     if weight is not None:
         target = target * (weight if axis == -1 else weight.reshape(-1, *[1] * (logits.ndim - 2)))
     if is_seen_to_hold(_are_probabilities, target):
-        return nf.cross_entropy(logits, target.expand_as(logits), axis, reduction="none")
-    # A row with no target may hold NaN. If it does not, its target has a slope, as in torch.
-    kept = target.any(axis, keepdim=True) | ~logits.detach().sum(axis, keepdim=True).isnan()
-    return 0.0 - nf.multiply_no_nan(nf.log_softmax(logits, axis, where=kept), target).sum(axis)
+        return nf.cross_entropy(own_copy(logits), target.expand_as(logits), axis, reduction="none")
+    # A row with no target may hold anything. If it is sound, its target has a slope, as in torch.
+    kept = target.any(axis, keepdim=True) | (logits < math.inf).all(axis, keepdim=True)
+    log_probs = along(_strict_log_softmax, torch.where(kept, logits, -math.inf), axis)
+    return 0.0 - nf.multiply_no_nan(log_probs, target).sum(axis)
 
 
 @instead_of(F.cross_entropy)
@@ -125,16 +153,17 @@ def cross_entropy(
     Smoothing is spread over the classes that are above `-inf`.
     """
     how, axis = _reduction(size_average, reduce, reduction), _class_axis(input, weight)
+    require_tensors(target)
+    require(0 <= label_smoothing <= 1, "`label_smoothing` is out of range")
     dtype, smoothing = loss_dtype(input), float(label_smoothing)
-    require(isinstance(target, Tensor) and 0 <= smoothing <= 1)
     if target.ndim == input.ndim and target.shape == input.shape:
         require_floats(target)
-        require(ignore_index < 0)
+        require(ignore_index < 0, "probabilities have no index to ignore")
         for factor in (target,) if weight is None else (target, weight):
             dtype = torch.promote_types(dtype, loss_dtype(factor))
         return _reduced(_against_mixture(input, target, axis, weight, smoothing), how).to(dtype)
 
-    labels = _labels(input, target, weight)
+    labels, input = _labels(input, target, axis, weight, ignore_index), own_copy(input)
     smoothed = functools.partial(nf.cross_entropy, label_smoothing=smoothing)
     if weight is None or not smoothing:
         return _against_labels(smoothed, input, labels, axis, weight, ignore_index, how).to(dtype)
@@ -159,7 +188,7 @@ def nll_loss(
 ) -> Tensor:
     """`torch.nn.functional.nll_loss`. A batch in which every row is ignored has loss 0."""
     how, axis = _reduction(size_average, reduce, reduction), _class_axis(input, weight)
-    labels = _labels(input, target, weight)
+    labels = _labels(input, target, axis, weight, ignore_index)
     loss = _against_labels(nf.nll_loss, input, labels, axis, weight, ignore_index, how)
     return loss.to(loss_dtype(input))
 
@@ -180,14 +209,16 @@ def binary_cross_entropy_with_logits(
     """
     how = _reduction(size_average, reduce, reduction)
     require_floats(input, target)
-    require(target.shape == input.shape)
+    require(target.shape == input.shape, "the target has another shape")
     for factor in (weight, pos_weight):
         if factor is not None:
-            require(isinstance(factor, Tensor))
-            check_broadcasts_to("weight", tuple(factor.shape), tuple(input.shape))
+            require_tensors(factor)
+            sizes = zip(factor.shape[::-1], input.shape[::-1], strict=False)
+            fits = factor.ndim <= input.ndim and all(m == 1 or m == n for m, n in sizes)
+            require(fits, "a weight does not broadcast to the input")
     if (
         weight is None
-        and (pos_weight is None or is_seen_to_hold(lambda w: w.amin() > 0, pos_weight))
+        and (pos_weight is None or is_seen_to_hold(_are_positive, pos_weight))
         and is_seen_to_hold(_are_probabilities, target)
     ):
         by_entry = None if pos_weight is None else pos_weight.expand_as(input)
@@ -219,6 +250,7 @@ def kl_div(
     by_batch = reduction == "batchmean"
     how = _reduction(size_average, reduce, "sum" if by_batch else reduction)
     require_floats(input, target)
+    require_broadcast(input, target)
     dtype = result_dtype(input, target)
     if loss_dtype(input) != input.dtype:
         dtype = torch.promote_types(dtype, torch.float32)

@@ -9,18 +9,19 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-import nanproof as nf
 from nanproof._backends.torch import internals
+from nanproof._core.op import Op
+from nanproof._functions.softmax import _strict_log_softmax, _strict_softmax
 from nanproof.torch import _attention, _inference, _losses, _softmax
 from nanproof.torch._coverage import instead_of, is_ordinary
 
 
-def _built_in(original: Callable[..., Tensor], function: Callable[..., Tensor]) -> Any:
+def _built_in(original: Callable[..., Tensor], op: Op) -> Any:
     """`torch.softmax` and its like, whose arguments are not those of `F.softmax`."""
 
     @instead_of(original)
     def replacement(*args: Any, **kwargs: Any) -> Tensor:
-        return _softmax.along(function, *args, **kwargs)
+        return _softmax.along(op, *args, **kwargs)
 
     return replacement
 
@@ -28,6 +29,7 @@ def _built_in(original: Callable[..., Tensor], function: Callable[..., Tensor]) 
 _REPLACEMENTS: dict[Callable[..., Any], Callable[..., Any]] = {
     F.softmax: _softmax.softmax,
     F.log_softmax: _softmax.log_softmax,
+    F.gumbel_softmax: _softmax.gumbel_softmax,
     F.cross_entropy: _losses.cross_entropy,
     F.nll_loss: _losses.nll_loss,
     F.binary_cross_entropy_with_logits: _losses.binary_cross_entropy_with_logits,
@@ -35,19 +37,14 @@ _REPLACEMENTS: dict[Callable[..., Any], Callable[..., Any]] = {
     F.scaled_dot_product_attention: _attention.scaled_dot_product_attention,
 }
 for _owner in (torch, torch.special, Tensor):
-    _REPLACEMENTS[_owner.softmax] = _built_in(_owner.softmax, nf.softmax)
-    _REPLACEMENTS[_owner.log_softmax] = _built_in(_owner.log_softmax, nf.log_softmax)
+    _REPLACEMENTS[_owner.softmax] = _built_in(_owner.softmax, _strict_softmax)
+    _REPLACEMENTS[_owner.log_softmax] = _built_in(_owner.log_softmax, _strict_log_softmax)
     _REPLACEMENTS[_owner.logsumexp] = _softmax.logsumexp
 
 # Torch takes a mode off while it serves a call, so the calls inside these would go unseen.
 _COMPOSITES = {
     getattr(F, name): internals.without_dispatch(getattr(F, name))
-    for name in (
-        "softmin",
-        "gumbel_softmax",
-        "multi_head_attention_forward",
-        "linear_cross_entropy",
-    )
+    for name in ("softmin", "multi_head_attention_forward", "linear_cross_entropy")
     if hasattr(F, name)
 }
 _FUSED: dict[object, Callable[..., Any]] = {

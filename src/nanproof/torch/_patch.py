@@ -2,13 +2,15 @@
 
 Each gets a `forward` of its own. A pair of hooks would leave the mode on after Ctrl-C, and
 `torch.compile` would not notice that they had been added or removed. That `forward` is a bound
-method, since for any other callable the compiler starts afresh at each layer. Saved models refer
-to the names in this file.
+method: for any other callable the compiler starts afresh at each layer. Saved models refer to the
+names in this file.
 """
 
 import dataclasses
 import functools
-from collections.abc import Callable
+import inspect
+import weakref
+from collections.abc import Callable, Iterable
 from types import MethodType
 from typing import Any
 
@@ -18,109 +20,190 @@ from torch import nn
 from nanproof._backends.torch import internals
 from nanproof.torch._mode import call_patched
 
+_RECORD = "_nanproof_patch"
+# What would give a shallow copy the original's `forward`.
+_COPIERS = ("__reduce_ex__", "__getstate__", internals.REPLICATE)
+
 
 @dataclasses.dataclass
 class _Record:
-    """What a patched module holds, as `_nanproof_patch`."""
+    """What a patched module holds."""
 
-    other: Callable[..., Any] | None  # the `forward` to call, unless it is the class's method
-    shadows: bool  # whether the instance had a `forward` of its own
     holders: int = 0  # the patches that have not been removed
+    other: Callable[..., Any] | None = None  # in files of 0.1.0: a `forward` of the instance's
 
 
-@functools.cache
-def _function_like(original: Callable[..., Any]) -> Callable[..., Any]:
-    """It keeps the signature, by which transformers chooses a model's inputs."""
+_REMOVED = _Record()
 
-    @functools.wraps(original, updated=())
-    def forward(self: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
-        record, first = self._nanproof_patch, args[0] if args else None
-        function = record.other
-        if function is None:
-            function, args = type(self).forward, (self, *args)
-        if not record.holders:
+
+class _Owner:
+    """Stands for a module in its own attributes, where a reference would keep it from being freed.
+
+    A `forward` that outlives the module still has its attributes, and works.
+    """
+
+    def __init__(self, module: nn.Module) -> None:
+        self._kind, self._state = type(module), (state := vars(module))
+        self._module = weakref.ref(module, lambda _: _drop(state, "forward", *_COPIERS))
+
+    def __call__(self) -> nn.Module:
+        module = self._module()
+        if module is None:
+            module = object.__new__(self._kind)
+            module.__dict__ = self._state
+        return module
+
+    def __reduce__(self) -> tuple[object, ...]:
+        return _Owner, (self(),)
+
+    @property
+    def forward(self) -> MethodType:
+        """Pickle loads a method as the attribute of its name."""
+        return MethodType(_patched_method(self._kind.forward, is_of_class=True), self)
+
+
+def _module(owner: nn.Module | _Owner) -> nn.Module:
+    return owner() if isinstance(owner, _Owner) else owner
+
+
+def _drop(state: dict[str, Any], *names: str) -> None:
+    for name in names:
+        state.pop(name, None)
+
+
+def _call(record: _Record, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    if not record.holders:
+        return function(*args, **kwargs)
+    if any(isinstance(x, torch.Tensor) and x.is_nested and x.layout is torch.strided for x in args):
+        # It holds no padding, and torch's attention layers refuse it under any mode.
+        with internals.without_modes():
             return function(*args, **kwargs)
-        if isinstance(first, torch.Tensor) and first.is_nested and first.layout is torch.strided:
-            # It holds no padding, and torch's attention layers refuse it under any mode.
-            with internals.without_modes():
-                return function(*args, **kwargs)
-        return call_patched(function, *args, **kwargs)
+    return call_patched(function, *args, **kwargs)
 
+
+def _patched_method(function: Any, is_of_class: bool = False) -> Callable[..., Any]:
+    """A library that takes wrappers off, by `__wrapped__`, takes off the others and leaves this."""
+
+    def forward(self: nn.Module | _Owner, /, *args: Any, **kwargs: Any) -> Any:
+        module = _module(self)
+        record = getattr(module, _RECORD, _REMOVED)
+        if is_of_class and record.other is not None:
+            return _call(record, record.other, *args, **kwargs)
+        own = type(module).forward if is_of_class else function
+        return _call(record, own, module, *args, **kwargs)
+
+    # The signature is how transformers chooses a model's inputs.
+    attributes = {"__signature__": inspect.signature(function), "unpatched": function}
+    if hasattr(function, "__wrapped__"):
+        attributes["__wrapped__"] = _patched_method(function.__wrapped__)
+    vars(forward).update(attributes)
+    forward.__doc__, forward.__annotations__ = function.__doc__, inspect.get_annotations(function)
     return forward
 
 
-def _forward_of(module: nn.Module) -> MethodType:
-    return MethodType(_function_like(type(module).forward), module)
+_FORWARD_CODE = _patched_method(nn.Module.forward).__code__
 
 
-class _SavedForward:
-    """Pickle would save the method as its name, and so load the class's own."""
-
-    def __init__(self, module: nn.Module) -> None:
-        self._module = module
-
-    def __reduce__(self) -> tuple[object, ...]:
-        return _forward_of, (self._module,)
-
-    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:  # in a shallow copy
-        return _forward_of(self._module)(*args, **kwargs)
+def _is_ours(forward: Any) -> bool:
+    return (
+        getattr(forward, "__code__", None) is _FORWARD_CODE
+        or getattr(forward, "func", None) is _call
+    )
 
 
-def _is_outermost(module: nn.Module) -> bool:
-    """False if another library has wrapped `forward` since."""
-    return bool(module.forward == _forward_of(module))
+def _unpatched(module: nn.Module) -> Callable[..., Any]:
+    """What our `forward` stands in front of."""
+    forward = module.forward
+    if not isinstance(forward, MethodType):
+        return forward.args[1]  # type: ignore[no-any-return]
+    return getattr(module, _RECORD, _REMOVED).other or MethodType(forward.unpatched, module)
+
+
+def _wrap(module: nn.Module, forward: Any) -> None:
+    owner, own = _Owner(module), vars(module)
+    if not isinstance(forward, MethodType) or forward.__self__ is not module:
+        wrapper = functools.partial(_call, own[_RECORD], forward)
+        own["forward"] = functools.update_wrapper(wrapper, forward, updated=())
+    else:
+        is_of_class = forward.__func__ is type(module).forward
+        own["forward"] = MethodType(_patched_method(forward.__func__, is_of_class), owner)
+    own["__reduce_ex__"] = functools.partial(_reduced, owner)
+    own[internals.REPLICATE] = functools.partial(_replica, owner)
+
+
+def _rebind(copy: nn.Module, record: _Record) -> nn.Module:
+    vars(copy)[_RECORD] = dataclasses.replace(record)
+    _wrap(copy, MethodType(type(copy).forward, copy))
+    return copy
+
+
+def _is_plain(module: nn.Module) -> bool:
+    """Whether `forward` is the class's, with nothing around it but the patch."""
+    return _is_ours(module.forward) and _unpatched(module) == MethodType(
+        type(module).forward, module
+    )
+
+
+def _remade(make: Callable[..., nn.Module], arguments: Iterable[Any], record: _Record) -> nn.Module:
+    return _rebind(make(*arguments), record)
+
+
+def _reduced(owner: _Owner, protocol: int) -> Any:
+    """How `copy` and `pickle` are to make the module again, with a `forward` of the new one's."""
+    module = owner()
+    make, arguments, *rest = type(module).__reduce_ex__(module, protocol)
+    if rest and isinstance(rest[0], dict):
+        rest[0] = state = dict(rest[0])
+        _drop(state, *_COPIERS)
+        if _is_plain(module):
+            _drop(state, "forward", _RECORD)
+            make, arguments = _remade, (make, arguments, module._nanproof_patch)
+    return make, arguments, *rest
+
+
+def _replica(owner: nn.Module | _Owner) -> nn.Module:
+    """`DataParallel`'s copy of a module, which has to run on its own parameters."""
+    module = _module(owner)
+    replica = getattr(type(module), internals.REPLICATE)(module)
+    _drop(vars(replica), *_COPIERS)
+    return _rebind(replica, module._nanproof_patch) if _is_plain(module) else replica
+
+
+def _forward_of(module: nn.Module) -> Callable[..., Any]:
+    """Files of 0.1.0 call this for a module's `forward`, and `_state` to save it again."""
+    _wrap(module, MethodType(type(module).forward, module))
+    return module.forward  # type: ignore[no-any-return]
 
 
 def _state(module: nn.Module) -> Any:
-    kind: Any = type(module)
-    state = kind.__getstate__(module)
-    if isinstance(state, dict) and "forward" in state and _is_outermost(module):
-        return {**state, "forward": _SavedForward(module)}
-    return state
-
-
-def _replica(module: nn.Module) -> nn.Module:
-    """`DataParallel`'s copy of a module, which has to run on its own parameters."""
-    replica = getattr(type(module), internals.REPLICATE)(module)
-    if _is_outermost(module):
-        vars(replica).update(_attributes(replica, dataclasses.replace(module._nanproof_patch)))
-    return replica
-
-
-def _attributes(module: nn.Module, record: _Record) -> dict[str, object]:
-    return {
-        "_nanproof_patch": record,
-        "forward": _forward_of(module),
-        "__getstate__": functools.partial(_state, module),
-        internals.REPLICATE: functools.partial(_replica, module),
-    }
+    return type(module).__getstate__(module)
 
 
 def _hold(module: nn.Module) -> None:
-    own = vars(module)
-    if "_nanproof_patch" not in own:
-        shadows = "forward" in own
-        is_method = not shadows and getattr(module.forward, "__self__", None) is module
-        own.update(_attributes(module, _Record(None if is_method else module.forward, shadows)))
-    module._nanproof_patch.holders += 1
+    vars(module).setdefault(_RECORD, _Record()).holders += 1
+    if not _is_ours(module.forward):
+        _wrap(module, module.forward)
 
 
 def _release(module: nn.Module) -> None:
     """Under a later wrapper our `forward` has to stay, and does nothing."""
     own, record = vars(module), module._nanproof_patch
     record.holders -= 1
-    if not record.holders and _is_outermost(module):
-        for name in _attributes(module, record):
-            del own[name]
-        if record.shadows:
-            own["forward"] = record.other
+    if not record.holders and _is_ours(module.forward):
+        forward = _unpatched(module)
+        _drop(own, "forward", _RECORD, *_COPIERS)
+        if forward != module.forward:
+            own["forward"] = forward
 
 
 class Handle:
-    """What `patch` returns."""
+    """What `patch` returns. It keeps no module alive."""
 
-    def __init__(self, modules: list[nn.Module]) -> None:
-        self._modules = modules
+    def __init__(self, modules: Iterable[nn.Module]) -> None:
+        self._modules = weakref.WeakSet(modules)
+
+    def __reduce__(self) -> tuple[object, ...]:
+        return Handle, (list(self._modules),)
 
     def remove(self) -> None:
         """Undo this patch, and leave any other. A second call does nothing."""

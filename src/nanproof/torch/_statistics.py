@@ -1,15 +1,24 @@
 """Means, spreads and normalisations, with torch's signatures."""
 
-from collections.abc import Sequence
+import math
+from collections.abc import Callable, Sequence
 
 import torch
 from torch import Tensor
 from torch.nn import functional as F
 
 import nanproof as nf
-from nanproof.torch._coverage import instead_of, require, require_floats, written_to
+from nanproof._calls.arguments import is_number
+from nanproof.torch._coverage import (
+    axes_of,
+    instead_of,
+    own_copy,
+    require,
+    require_floats,
+    written_to,
+)
 from nanproof.torch._dtypes import widened, widened_by_autocast
-from nanproof.torch._vectors import Dim, reduced_axes
+from nanproof.torch._vectors import Dim, nan_if_infinite
 
 
 @instead_of(torch.mean)
@@ -24,20 +33,28 @@ def mean(
     """`torch.mean`. An empty row gives 0."""
     input = input if dtype is None else input.to(dtype=dtype)
     require_floats(input)
-    return written_to(out, nf.mean(input, reduced_axes(dim), keepdims=keepdim))
+    return written_to(out, nf.mean(own_copy(input), axes_of(input, dim, keepdim), keepdims=keepdim))
 
 
-def _spread_options(
-    dim: Dim, unbiased: bool | None, correction: float | None
-) -> tuple[int | tuple[int, ...] | None, float]:
-    """The axis and the correction, from any of torch's three signatures."""
-    if isinstance(dim, bool):
-        require(unbiased is None)
+def _spread(
+    function: Callable[..., Tensor],
+    input: Tensor,
+    dim: Dim,
+    unbiased: bool | None,
+    keepdim: bool,
+    correction: float | None,
+) -> Tensor:
+    """`nf.std` or `nf.var`, from any of torch's three signatures."""
+    require_floats(input)
+    if isinstance(dim, bool) and unbiased is None:
         dim, unbiased = None, dim
-    if unbiased is None:
-        return reduced_axes(dim), 1 if correction is None else correction
-    require(correction is None and isinstance(unbiased, bool))
-    return reduced_axes(dim), int(unbiased)
+    if unbiased is not None:
+        require(correction is None and isinstance(unbiased, bool), "`unbiased` does not fit")
+        correction = int(unbiased)
+    correction = 1 if correction is None else correction
+    require(is_number(correction) and 0 <= correction < math.inf, "`correction` is out of range")
+    axes = axes_of(input, dim, keepdim)
+    return function(nan_if_infinite(input), axes, correction=correction, keepdims=keepdim)
 
 
 @instead_of(torch.std)
@@ -51,9 +68,7 @@ def std(
     out: Tensor | None = None,
 ) -> Tensor:
     """`torch.std`. An empty or constant row, a row of one entry included, gives 0."""
-    require_floats(input)
-    axis, correction = _spread_options(dim, unbiased, correction)
-    return written_to(out, nf.std(input, axis, correction=correction, keepdims=keepdim))
+    return written_to(out, _spread(nf.std, input, dim, unbiased, keepdim, correction))
 
 
 @instead_of(torch.var)
@@ -67,18 +82,16 @@ def var(
     out: Tensor | None = None,
 ) -> Tensor:
     """`torch.var`. An empty or constant row, a row of one entry included, gives 0."""
-    require_floats(input)
-    axis, correction = _spread_options(dim, unbiased, correction)
-    return written_to(out, nf.var(input, axis, correction=correction, keepdims=keepdim))
+    return written_to(out, _spread(nf.var, input, dim, unbiased, keepdim, correction))
 
 
 def _trailing_axes(
     input: Tensor, shape: Sequence[int], *parameters: Tensor | None
 ) -> tuple[int, ...]:
     require_floats(input)
-    require(len(shape) > 0 and input.shape[-len(shape) :] == tuple(shape))
-    for parameter in parameters:
-        require(parameter is None or parameter.shape == tuple(shape))
+    require(isinstance(shape, Sequence) and len(shape) > 0, "`normalized_shape` holds no size")
+    shapes = [input.shape[-len(shape) :], *(x.shape for x in parameters if x is not None)]
+    require(all(own == tuple(shape) for own in shapes), "`normalized_shape` does not fit")
     return tuple(range(-len(shape), 0))
 
 
@@ -94,9 +107,9 @@ def layer_norm(
 
     A constant row then standardizes to 0.
     """
-    require(eps == 0)
+    require(eps == 0, "`eps` keeps it finite")
     axes, input = _trailing_axes(input, normalized_shape, weight, bias), widened_by_autocast(input)
-    result = nf.standardize(widened(input), axes)
+    result = nf.standardize(nan_if_infinite(widened(input)), axes)
     result = result if weight is None else result * weight
     return (result if bias is None else result + bias).to(input.dtype)
 
@@ -112,7 +125,7 @@ def rms_norm(
 
     A row of zeros then stays zero.
     """
-    require(eps == 0)
+    require(eps == 0, "`eps` keeps it finite")
     axes, input = _trailing_axes(input, normalized_shape, weight), widened_by_autocast(input)
-    result = nf.rms_normalize(widened(input), axes)
+    result = nf.rms_normalize(nan_if_infinite(widened(input)), axes)
     return (result if weight is None else result * weight).to(input.dtype)

@@ -1,8 +1,8 @@
 """A stand-in for `torch.nn.functional`: ``from nanproof.torch import functional as F``.
 
 The functions in `__all__` have torch's signatures, defaults, dtypes and reductions. Where torch's
-value and gradient are finite they agree with it, and elsewhere they follow nanproof's rules. Every
-other name is torch's own.
+value and gradient are finite they agree with it, and an overflow is as loud as in torch. Elsewhere they
+follow nanproof's rules. Every other name is torch's own.
 """
 
 import functools
@@ -20,7 +20,7 @@ from nanproof.torch._losses import (
     nll_loss,
 )
 from nanproof.torch._mode import call_patched
-from nanproof.torch._softmax import log_softmax, logcumsumexp, logsumexp, softmax
+from nanproof.torch._softmax import gumbel_softmax, log_softmax, logcumsumexp, logsumexp, softmax
 from nanproof.torch._statistics import layer_norm, mean, rms_norm, std, var
 from nanproof.torch._vectors import cosine_similarity, normalize, vector_norm
 
@@ -66,7 +66,6 @@ def _patched(original: Callable[..., Any]) -> Callable[..., Any]:
 
 
 softmin = _patched(_torch_functional.softmin)
-gumbel_softmax = _patched(_torch_functional.gumbel_softmax)
 multi_head_attention_forward = _patched(_torch_functional.multi_head_attention_forward)
 
 

@@ -6,7 +6,6 @@ It holds only JAX's own transforms, so it has derivatives of every order, and XL
 import functools
 import math
 from collections.abc import Sequence
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -16,7 +15,7 @@ from nanproof._core.backend import Backend
 from nanproof._core.op import Task
 from nanproof._core.routes import Outcome
 from nanproof._core.typing import Array
-from nanproof._formulas.projection import EMPTY, Layer, LayerOp, finite_part
+from nanproof._formulas.projection import EMPTY, Layer, LayerOp, counted_hidden, live_weight
 
 
 def run(backend: Backend, task: Task, arrays: Sequence[Array | None]) -> Outcome:
@@ -53,16 +52,14 @@ def _scan(backend: Backend, task: Task, layer: Layer) -> Array:
 
     # The chunks' gradients add up in the dtype that an array has outside the scan.
     wide = Layer(layer.hidden, *(backend.operand(task, x, layer.hidden) for x in layer[1:]))
-    finite = finite_part(backend, wide.weight)
+    weight = live_weight(backend, wide)
 
     @functools.partial(jax.checkpoint, prevent_cse=False)
     def step(chunk: Layer) -> Array:
         chunk = chunk._replace(bias=wide.bias, smoothing=wide.smoothing)
-        hidden, weight = jax.lax.stop_gradient((chunk.hidden, layer.weight))
-        value = _product(hidden, weight, task.dtype)
-        moving = _product(finite_part(backend, chunk.hidden), finite.astype(precision), task.dtype)
+        products = _product(counted_hidden(backend, chunk), weight.astype(precision), task.dtype)
         with jax.numpy_rank_promotion("allow"):
-            return score(backend, _with_derivatives(value, moving), chunk, settings)
+            return score(backend, products, chunk, settings)
 
     chunks = wide.with_rows(dealt)._replace(weight=None, bias=None, smoothing=None)
     scores = jax.lax.map(step, chunks).swapaxes(0, 1)
@@ -74,14 +71,3 @@ def _product(hidden: Array, weight: Array, dtype: str) -> Array:
     return jnp.einsum(
         "rf,cf->rc", hidden, weight, precision=precision, preferred_element_type=dtype
     )
-
-
-@jax.custom_jvp  # type: ignore[untyped-decorator]
-def _with_derivatives(value: Array, moving: Array) -> Array:
-    """`value`, with the derivatives of `moving`. Nothing reads that, so XLA never computes it."""
-    return value
-
-
-@_with_derivatives.defjvp  # type: ignore[untyped-decorator]
-def _tangent(primals: Any, tangents: Any) -> tuple[Array, Array]:
-    return _with_derivatives(*primals), tangents[1]

@@ -15,7 +15,7 @@ from nanproof._core.backend import Backend
 from nanproof._core.op import Task
 from nanproof._core.routes import Outcome, note, suspended
 from nanproof._core.typing import Array, ArrayLike
-from nanproof._formulas.projection import EMPTY, ROW_FIELDS, Layer, LayerOp, finite_part
+from nanproof._formulas.projection import EMPTY, ROW_FIELDS, Layer, LayerOp, live_weight
 
 _DIFFERENTIABLE = ("hidden", "weight", "bias", "smoothing", "temperature")
 
@@ -86,7 +86,7 @@ class _Chunks:
             return self._formula_gradients(*moving, incoming)
         note(self._task.op.name, "backward", "chunked", "", 0)
         backend, names, seeds = self._backend, self._names[2:], tf.stop_gradient(incoming)
-        weight = finite_part(backend, tf.stop_gradient(self._layer.weight))
+        weight = tf.stop_gradient(live_weight(backend, self._layer))
 
         def step(rows: Array, chunk: Layer, products: Array, *sums: Array) -> list[Array]:
             def score(products: Array, *others: Array) -> list[Array]:
@@ -95,7 +95,7 @@ class _Chunks:
 
             sources = [products, *(getattr(chunk, name) for name in names)]
             slopes, *others = _pull_back(score, sources, [tf.gather(seeds, rows[:, 0])])
-            of_weight = tf.matmul(slopes, finite_part(backend, chunk.hidden), transpose_a=True)
+            of_weight = tf.matmul(slopes, chunk.hidden, transpose_a=True)
             parts = zip(
                 self._names, sums, [tf.matmul(slopes, weight), of_weight, *others], strict=True
             )

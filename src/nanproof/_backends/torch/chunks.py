@@ -9,9 +9,9 @@ from collections.abc import Callable, Iterator, Sequence
 
 import torch
 
-from nanproof._backends.torch.operations import is_capturing
+from nanproof._backends.torch.operations import TorchOperations, is_capturing
 from nanproof._core.typing import Array
-from nanproof._formulas.projection import ROW_FIELDS, Layer, Settings
+from nanproof._formulas.projection import ROW_FIELDS, Layer, Settings, counted_hidden, live_weight
 
 # A CPU's block stays in its cache. Other devices need large ones to keep busy.
 _CPU_BLOCK_ENTRIES, _BLOCKS_IN_A_CHUNK = 2**20, 4
@@ -19,6 +19,8 @@ _CPU_BLOCK_ENTRIES, _BLOCKS_IN_A_CHUNK = 2**20, 4
 _CLASS_SLICES = 16
 # A CPU multiplies faster if every row starts on a cache line.
 _ALIGNED_ENTRIES = 16
+
+_OPERATIONS = TorchOperations()
 
 
 def may_read(tensor: Array, settings: Settings) -> bool:
@@ -65,9 +67,8 @@ class Sweep:
         found = {name: weight.new_zeros(getattr(layer, name).shape, dtype=wide) for name in wanted}
         width = len(weight) + (-len(weight) % _ALIGNED_ENTRIES if weight.is_cpu else 0)
         room = weight.new_empty((min(self._size, len(kept)), width), dtype=wide)[:, : len(weight)]
-        finite = weight
-        if "hidden" in wanted and not (reads and _is_finite(weight)):
-            finite = weight.nan_to_num(0, 0, 0)
+        if "hidden" in wanted and layer.bias is not None and not (reads and _is_finite(weight)):
+            weight = live_weight(_OPERATIONS, layer)
         with _apart_from_the_caller(weight.device.type):
             for rows in kept.split(self._size) if len(kept) else ():
                 chunk, products = layer.at(rows), room[: len(rows)]
@@ -75,7 +76,7 @@ class Sweep:
                 for block in _slices(len(rows), self._block):
                     part = products[block], chunk.at(block), rows[block]
                     scores[rows[block]] = self._scored(*part, seeds, found)
-                self._pull_back(products, chunk.hidden, finite, rows, found)
+                self._pull_back(products, counted_hidden(_OPERATIONS, chunk), weight, rows, found)
         return scores, found
 
     def _multiply(self, hidden: Array, out: Array) -> None:
@@ -120,7 +121,7 @@ class Sweep:
         if "hidden" not in found and "weight" not in found:
             return
         dtype = slope_dtype(weight)
-        hidden, of_hidden = hidden.nan_to_num(0, 0, 0).to(dtype), slopes.new_zeros(hidden.shape)
+        hidden, of_hidden = hidden.to(dtype), slopes.new_zeros(hidden.shape)
         at_once = weight.dtype == slopes.dtype and not weight.is_cpu
         for classes in [slice(None)] if at_once else self._slices:
             part = slopes[:, classes].to(dtype)

@@ -77,16 +77,18 @@ def _along(
 def _back(x: Pointer, shares: Pointer, origins: Pointer, end: int, step: int, length: int) -> None:
     """Replace each entry by its gradient: its weight, times the shares from it to the end."""
     origin, total, error = math.inf, 0.0, 0.0
+    overflowed = origins[end] == math.inf
     for i in range(end, end - step * length, -step):
         if origins[i] != origin:
             shrink = math.exp(origins[i] - origin)
             origin, total, error = np.float64(origins[i]), total * shrink, error * shrink
         total, error = _add(total, error, np.float64(shares[i]))
-        still = abs(x[i]) == math.inf
-        # Once the sum has overflowed, its error is NaN.
-        x[i] = (
-            0.0 if still else math.exp(x[i] - origin) * (total + error if error == error else total)
-        )
+        if x[i] == -math.inf:
+            x[i] = 0.0
+        elif overflowed:
+            x[i] = math.nan
+        else:  # once the sum has overflowed, its error is NaN
+            x[i] = math.exp(x[i] - origin) * (total + error if error == error else total)
 
 
 @functools.cache
