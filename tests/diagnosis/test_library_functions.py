@@ -10,9 +10,9 @@ import pytest
 import nanproof as nf
 from nanproof._core import routes
 
-ROWS = [[0.0, -inf, 2.0], [-inf, -inf, -inf], [inf, inf, 1.0], [3e38, -3e38, 1.0]]
+ROWS = [[0.0, -inf, 2.0], [-inf, -inf, -inf], [2.0, 2.0, 1.0], [3e38, -3e38, 1.0]]
 PROBS = [[0.0, 0.5, 0.5], [0.0, 0.0, 0.0], [1.0, 0.0, 0.0], [0.2, 0.3, 0.5]]
-VECTORS = [[0.0, 0.0, 0.0], [inf, 1.0, -inf], [1e30, 1e30, 0.0], [1.0, 1.0, 1.0]]
+VECTORS = [[0.0, 0.0, 0.0], [1e-30, 1.0, -1e38], [1e30, 1e30, 0.0], [1.0, 1.0, 1.0]]
 HIDDEN = [[nan, 1.0, 2.0], [inf, -inf, 0.0], [nan, nan, 1.0], [0.0, 1.0, 2.0]]
 KEEP = np.isfinite(HIDDEN)
 
@@ -50,7 +50,7 @@ EDGES = [
     ("std", [VECTORS], {}),
     ("cosine_similarity", [VECTORS, VECTORS[::-1]], {}),
     ("angle", [VECTORS, VECTORS], {}),
-    ("filter_logits", [ROWS], {"top_k": 1}),
+    ("filter_logits", [[*ROWS, [inf, inf, 1.0]]], {"top_k": 1}),
     ("atan2", [[0.0, inf, 1.0], [0.0, inf, -inf]], {}),
     ("mean", [HIDDEN], {"weights": KEEP}),
     ("standardize", [VECTORS], {}),
@@ -119,12 +119,54 @@ def test_a_nan_that_passes_through_is_blamed_on_its_origin(any_ops, blames, name
     assert nf.explain(getattr(nf, name), any_ops.array([2.0, nan])).phase == "input"
 
 
-def test_an_overflow_that_becomes_an_infinite_loss(any_ops, blames):
+LOUD = {
+    "softmax": nf.softmax,
+    "logcumsumexp": lambda x: -nf.softplus(-nf.logcumsumexp(x)),
+    "entropy_from_logits": nf.entropy_from_logits,
+    "cross_entropy": lambda x: nf.cross_entropy(x, [1]),
+    "kl_divergence_from_logits": lambda x: nf.kl_divergence_from_logits([0.0, 0.0], x),
+    "attention": lambda x: nf.attention([[1.0]], [[1.0], [2.0]], [[1.0], [2.0]], bias=x),
+    "normalize": nf.normalize,
+    "standardize": nf.standardize,
+}
+
+
+@pytest.mark.parametrize("name", LOUD)
+def test_an_overflow_is_blamed_on_the_operation_that_made_it(any_ops, blames, name):
     def loss(x):
         logits = any_ops.exp(x)  # fault
-        return nf.cross_entropy(logits, [0])
+        return any_ops.sum(LOUD[name](logits))
 
-    blames(nf.explain(loss, any_ops.array([[1.0, 100.0]])), "forward", "exp")
+    report = nf.explain(loss, any_ops.array([[1.0, 100.0]]))
+    blames(report, report.phase, "exp")
+    assert "exp overflowed float32" in str(report)
+    given = nf.explain(lambda x: any_ops.sum(LOUD[name](x)), any_ops.array([[1.0, inf]]))
+    assert given.phase == "input", str(given)
+
+
+def test_an_overflow_is_blamed_with_no_gradient_but_not_where_it_is_excluded(any_ops, blames):
+    def probs(x, keep):
+        logits = any_ops.exp(x)  # fault
+        return nf.softmax(logits, where=keep)
+
+    x = any_ops.array([1.0, 100.0])
+    blames(nf.explain(probs, x, np.array([True, True])), "forward", "exp")
+    assert nf.explain(probs, x, np.array([True, False])).ok
+
+
+def test_a_vector_has_no_use_for_minus_infinity(any_ops):
+    report = nf.explain(lambda x: any_ops.sum(nf.normalize(x)), any_ops.array([1.0, -inf]))
+    assert report.phase == "input", str(report)
+
+
+def test_an_infinity_that_was_written_blames_the_loss_that_refuses_it(ops, blames):
+    def loss(x):
+        forced = ops.where(x > 1, inf, x)
+        return nf.cross_entropy(forced, [1])  # fault
+
+    report = nf.explain(loss, ops.array([[0.0, 2.0]]))
+    blames(report, "forward", "nanproof.cross_entropy")
+    assert "takes it for an overflow" in str(report)
 
 
 def test_an_exact_infinity_that_the_caller_spoils(any_ops, blames):

@@ -195,9 +195,11 @@ def test_weights_masks_and_reductions_agree_with_keras(reduction, weight_shape):
         (KLDivergence, keras.losses.KLDivergence, {}, targets, probs),
         (KLDivergence, keras.losses.KLDivergence, {}, targets, masked(padded)),
     ]:
+        # Unless there is a mask, Keras's weighted mean counts a weight that rows share only once.
+        by_row = weights if weight_shape in (None, (4, 5, 1)) else weights * np.ones((4, 5))
         actual, expected = (
-            numpy(loss(reduction=reduction, **options)(y_true, y_pred, weights))
-            for loss in (ours, theirs)
+            numpy(loss(reduction=reduction, **options)(y_true, y_pred, given))
+            for loss, given in ((ours, weights), (theirs, by_row))
         )
         assert_allclose(actual, expected, rtol=1e-5, atol=1e-6, strict=True)
 

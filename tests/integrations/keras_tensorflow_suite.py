@@ -16,7 +16,14 @@ from scipy import special
 
 import nanproof as nf
 from integrations.keras_models import MODES, adjustable, data, edgy_kernel, regularized, train
-from nanproof.keras import EntropyRegularizer, ReplaceNaN, Softmax
+from nanproof.keras import (
+    BinaryCrossEntropy,
+    CrossEntropy,
+    EntropyRegularizer,
+    KLDivergence,
+    ReplaceNaN,
+    Softmax,
+)
 
 # This has to come before TensorFlow's first operation.
 tf.config.set_logical_device_configuration(
@@ -172,3 +179,17 @@ def test_the_example(capsys):
     runpy.run_path(str(EXAMPLES / "entropy_regularizer.py"), run_name="__main__")
     lines = capsys.readouterr().out.splitlines()
     assert [line.endswith(" 0 NaN") for line in lines] == [True] * 3 + [False] * 4
+
+
+@pytest.mark.parametrize("loss", [CrossEntropy(), KLDivergence(), BinaryCrossEntropy()])
+def test_ragged_input_is_refused(loss):
+    ragged = tf.ragged.constant([[[1.0, 0.0], [0.0, 1.0]], [[0.0, 1.0]]], ragged_rank=1)
+    with pytest.raises(TypeError, match="`y_true` is a ragged tensor"):
+        loss(ragged, ragged)
+    with pytest.raises(TypeError, match="`y_pred` is a ragged tensor"):
+        loss(ragged.to_tensor(), ragged)
+
+
+def test_a_graph_shows_the_logits_of_tensorflows_own_softmax():
+    loss = tf.function(lambda x: CrossEntropy(from_logits=False)([0], tf.nn.softmax(x)))
+    assert loss(tf.constant([[0.0, 200.0]])) == 200

@@ -11,8 +11,6 @@ from scipy import special, stats
 from integrations.keras_models import adjustable, data, edgy_kernel, numpy
 from nanproof.keras import CrossEntropy, EntropyRegularizer, KLDivergence, Softmax
 
-ON_JAX = keras.backend.backend() == "jax"
-
 
 def fixed(value, **options):
     return keras.Variable(value, trainable=False, **options)
@@ -36,7 +34,6 @@ def test_a_step_follows_the_temperature():
         assert_loss(model, 0.1, value)
 
 
-@pytest.mark.filterwarnings("error:`strength` is a variable")
 def test_a_step_follows_a_strength_that_is_a_weight_of_the_model():
     shared = fixed(1.0)
     model = adjustable(shared, shared)
@@ -45,17 +42,20 @@ def test_a_step_follows_a_strength_that_is_a_weight_of_the_model():
         assert_loss(model, value, value)
 
 
-def test_a_step_follows_any_other_strength_or_warns_with_advice_that_works():
+def test_a_step_follows_any_other_strength():
     strength = fixed(1.0)
     model = adjustable(strength, 1.0)
-    if ON_JAX:
-        with pytest.warns(UserWarning, match="Call `model.compile` again"):
-            assert_loss(model, 1.0, 1.0)
-    assert_loss(model, 1.0, 1.0)
-    strength.assign(-0.5)
-    if ON_JAX:
-        model.compile(model.optimizer, model.loss)
-    assert_loss(model, -0.5, 1.0)
+    for value in (1.0, -0.5):
+        strength.assign(value)
+        assert_loss(model, value, 1.0)
+
+
+def test_a_step_follows_the_option_of_a_loss():
+    temperature, model = fixed(1.0), adjustable(0.0, 1.0)
+    model.compile("sgd", CrossEntropy(temperature=temperature))
+    for value in (1.0, 0.25):
+        temperature.assign(value)
+        assert_loss(model, 0.0, value)
 
 
 def test_a_trainable_temperature_is_learned(tmp_path):

@@ -69,13 +69,20 @@ def test_a_probability_of_zero_is_not_clipped():
 
 
 @pytest.mark.parametrize("kind", ["logits", "probs"])
-def test_infinite_classes_share_the_mass(kind):
-    x = torch.tensor([INF, 5.0, INF], requires_grad=True)
+def test_infinite_classes_share_the_draws_and_make_the_rest_nan(kind):
+    x = torch.tensor([[1.0, INF, 5.0, INF], [1.0, 1.0, 1.0, 1.0]], requires_grad=True)
     p = Categorical(**{kind: x})
-    results = figures(p, Categorical(torch.ones(3)), torch.tensor(0))
-    expected = torch.tensor([0.5, 2, 1.5]).log().unbind(), (torch.zeros(3),)
-    assert_close(with_gradients(results, x), expected)
-    assert set(p.sample((50,)).tolist()) == {0, 2}
+    results, (gradient,) = with_gradients(figures(p, Categorical(torch.ones(4)), torch.tensor(1)), x)
+    for result in (*results, p.probs.sum(1), p.logits.sum(1), gradient.sum(1)):
+        assert result.isnan().tolist() == [True, False]
+    assert set(p.sample((50,))[:, 0].tolist()) == {1, 3}
+    assert p.mode.tolist() == [1, 0]
+
+
+def test_the_third_argument_is_torchs():
+    logits, value = torch.tensor([1.0, 2.0, 3.0]), torch.tensor(0)
+    ours, theirs = (kind(None, logits, False) for kind in (Categorical, distributions.Categorical))
+    assert_close(ours.log_prob(value), theirs.log_prob(value))
 
 
 @pytest.mark.parametrize("kind", ["logits", "probs"])
@@ -120,6 +127,8 @@ def test_halves_keep_their_dtype():
         (lambda x: Categorical(), ValueError, "either `probs` or `logits`"),
         (lambda x: Categorical(x, x), ValueError, "not both"),
         (lambda x: Categorical(x[0]), ValueError, "needs an axis of classes"),
+        (lambda x: Categorical(x, None, x > 0), TypeError, "Pass a mask by its name"),
+        (lambda x: Categorical(x - torch.arange(3), None, True), ValueError, "parameter probs"),
         (lambda x: Categorical(x, mask=x), TypeError, "may be additive"),
         (lambda x: Categorical(x, mask=[True] * 2), ValueError, r"`mask` has shape \(2,\)"),
         (

@@ -171,7 +171,7 @@ def test_softmax_is_contiguous_and_takes_any_integer():
     assert safe.softmax(x, np.int64(1)).view(-1).tolist() == [0, 0, 0.5, 0.5]
 
 
-BINARY = "binary_cross_entropy_with_logits"
+BINARY, ATTENTION = "binary_cross_entropy_with_logits", "scaled_dot_product_attention"
 EDGES = {
     "no label": (
         lambda x: safe.cross_entropy(x, torch.tensor([-100])),
@@ -233,9 +233,8 @@ EDGES = {
     "rms_norm": (lambda x: safe.rms_norm(x, [2], eps=0)[0], [0, 0], 0, [0, 0]),
     "var of one": (safe.var, [3], 0, [0]),
     "std of one": (safe.std, [3], 0, [0]),
-    "normalize": (lambda x: safe.normalize(x, dim=0).sum(), [INF, 1], 1, [0, 0]),
     "normalize with no epsilon": (lambda x: safe.normalize(x, 2, 0, 0).sum(), [0, 0], 0, [0, 0]),
-    "cosine": (lambda x: safe.cosine_similarity(x, floats([1, 0]), 0), [-INF, 1], -1, [0, 0]),
+    "a hard gumbel_softmax": (lambda x: safe.gumbel_softmax(x, hard=True).sum(), [-INF], 0, [0]),
     "gumbel_softmax": (lambda x: safe.gumbel_softmax(x).sum(), [-INF, -INF], 0, [0, 0]),
 }  # fmt: skip
 
@@ -262,7 +261,9 @@ def test_a_zero_vector_of_float16_stays_zero():
 
 @pytest.mark.parametrize("dropout", [0, 0.5])
 @pytest.mark.parametrize("additive", [False, True])
-def test_hidden_keys_and_values_may_hold_anything(dropout, additive):
+@pytest.mark.parametrize("as_on_a_device", [False, True])
+def test_hidden_keys_and_values_may_hold_anything(dropout, additive, as_on_a_device, monkeypatch):
+    monkeypatch.setattr(nft._attention, "_has_safe_empty_rows", lambda _: not as_on_a_device)
     visible = torch.tensor([[True, True, False], [False, False, False]])
     mask = normal(2, 3).masked_fill(~visible, -INF) if additive else visible
     query, key, value = normal(4, 2, 3), normal(2, 3, 3), normal(2, 3, 3)
@@ -330,7 +331,20 @@ def test_what_is_not_covered_goes_to_torch(taken):
     assert safe.softmax(x.as_subclass(Loud), 1) == "softmax"
     ragged = torch.nested.nested_tensor([x, x[:1]], layout=torch.jagged)
     assert_close(safe.softmax(ragged, -1).values(), F.softmax(ragged, -1).values())
-    assert not taken
+    assert [route.name for route in taken] == ["native"] * 4
+    assert taken[0].reason == "left to torch, since the norm is not the Euclidean"
+
+
+def test_an_error_of_nanproofs_is_not_handed_to_torch(python):
+    code = """
+        import torch
+        from nanproof.torch import functional
+        try:
+            functional.softmax(torch.zeros(2), 0)
+        except ValueError as error:
+            print(error)
+    """
+    assert python(code, NANPROOF_KERNELS="0").startswith("NANPROOF_KERNELS is '0'")
 
 
 @pytest.mark.parametrize(
@@ -345,6 +359,29 @@ def test_what_is_not_covered_goes_to_torch(taken):
         ("cross_entropy", (torch.ones(2, 3), torch.tensor([[0], [1]]))),
         ("cross_entropy", (torch.ones(2, 3), torch.tensor([0.0, 1.0]))),
         ("nll_loss", (torch.ones(2, 3), torch.tensor([0, 1]), torch.ones(2))),
+        ("nll_loss", (torch.ones(2, 3), torch.tensor([0, 3]), torch.zeros(3))),
+        ("kl_div", (torch.ones(2), torch.ones(3))),
+        ("logaddexp", (torch.ones(2), torch.ones(3))),
+        ("xlogy", (torch.ones(2), torch.ones(3))),
+        ("xlogy", (torch.ones(2), None)),
+        ("atan2", (torch.ones(2), torch.ones(3))),
+        ("sqrt", ([1.0],)),
+        ("logsumexp", (torch.ones(2), 0, 1)),
+        ("logcumsumexp", (torch.ones(2), 1)),
+        ("gumbel_softmax", (torch.ones(2), 1, False, 1e-10, 1)),
+        ("mean", (torch.ones(2), 1)),
+        ("std", (torch.ones(2, 2), (1, -1))),
+        ("normalize", (torch.ones(2),)),
+        ("cosine_similarity", (torch.ones(2, 2), torch.ones(2, 3))),
+        ("cosine_similarity", (torch.ones(2), torch.ones(2))),
+        ("vector_norm", (torch.ones(2), 2, 1)),
+        ("layer_norm", (torch.ones(2), [3], None, None, 0)),
+        (BINARY, (torch.ones(2), torch.ones(2), torch.ones(3))),
+        (ATTENTION, (torch.ones(8, 5, 4), torch.ones(2, 5, 4), torch.ones(2, 5, 4))),
+        (ATTENTION, (torch.ones(8, 5, 4), *torch.ones(2, 2, 5, 4), torch.ones(8, 1, 5) < 0)),
+        (ATTENTION, (*torch.ones(3, 2, 5, 4), torch.ones(3, 1, 5) < 0)),
+        (ATTENTION, (*torch.ones(3, 2, 5, 4), torch.ones(4, 4) < 0)),
+        (ATTENTION, (*torch.ones(3, 2, 5, 4), torch.zeros(5, 5, dtype=torch.int64))),
         ("kl_div", (torch.ones(2), torch.ones(2), None, None, "average")),
         (BINARY, (torch.ones(2, 1), torch.ones(2))),
         (BINARY, (torch.ones(2), torch.ones(2), [1, 1])),

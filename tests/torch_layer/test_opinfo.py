@@ -138,7 +138,10 @@ def test_functional_agrees_with_torch(samples, name):
             args, kwargs = args[:2], {"dtype": args[2]}
         with nf.record_routes() as routes:
             assert_agrees(original, function, dtype, args, kwargs)
-        assert bool(routes) != is_left_to_torch(name, args, kwargs), (args, kwargs)
+        is_left = any(route.reason.startswith("left to torch") for route in routes)
+        assert routes
+        if "attention" not in name:  # which is left to torch unless something is hidden
+            assert is_left == is_left_to_torch(name, args, kwargs), (args, kwargs)
 
 
 @pytest.mark.usefixtures("formulas")

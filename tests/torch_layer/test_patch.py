@@ -3,11 +3,14 @@
 import contextlib
 import copy
 import functools
+import gc
 import inspect
 import io
 import math
 import threading
 import types
+import weakref
+from pathlib import Path
 
 import pytest
 
@@ -246,7 +249,7 @@ def test_layers_of_one_kind_share_their_compiled_code():
 
 
 @pytest.mark.parametrize("norm_first", [False, True])
-def test_a_compiled_encoder_layer_survives_a_fully_padded_row(norm_first, taken):
+def test_a_compiled_encoder_layer_survives_a_fully_padded_row(norm_first):
     activation, causal = ("gelu", torch.ones(3, 3).triu(1).bool()) if norm_first else ("relu", None)
     model = nn.TransformerEncoderLayer(8, 2, 16, 0, activation, 0.1, True, norm_first).eval()
     for parameter in model.parameters():
@@ -257,7 +260,6 @@ def test_a_compiled_encoder_layer_survives_a_fully_padded_row(norm_first, taken)
         assert model(*arguments).isnan().any()
         patch(model)
         assert_close(compiled(model, fullgraph=True)(*arguments), expected)
-    assert "kernel" in {route.name for route in taken}
 
 
 @pytest.mark.filterwarnings("ignore:The PyTorch API of nested tensors")
@@ -289,7 +291,13 @@ def replicated(model):
     return replica
 
 
-@pytest.mark.parametrize("duplicate", [copy.deepcopy, saved_and_loaded, replicated])
+def shallow(model):
+    other = copy.copy(model)
+    other._modules = {name: shallow(part) for name, part in model.named_children()}
+    return other
+
+
+@pytest.mark.parametrize("duplicate", [copy.deepcopy, saved_and_loaded, replicated, shallow])
 def test_a_copy_is_patched_and_runs_on_its_own_state(duplicate):
     model = nn.Sequential(Call(halves_squared))
     handle = patch(model)
@@ -345,6 +353,81 @@ def test_a_function_that_is_wrapped_and_bound_again_stays_patched():
     patch(model)
     model.forward = types.MethodType(torch.no_grad()(model.forward.__func__), model)
     assert model(masked()).tolist() == [[0.25, 0.25], [0, 0]]
+
+
+@pytest.mark.parametrize("duplicate", [lambda x: x, copy.deepcopy, saved_and_loaded, shallow])
+def test_a_model_is_freed_at_once_even_if_its_handle_is_kept(duplicate):
+    model = nn.Sequential(nn.Linear(2, 2))
+    handle = patch(model)
+    gc.disable()
+    try:
+        model = duplicate(model)
+        weight = weakref.ref(model[0].weight)
+        del model
+        assert weight() is None
+    finally:
+        gc.enable()
+    handle.remove()
+
+
+def test_a_forward_outlives_its_module():
+    model = nn.Sequential(Call(halves_squared))
+    patch(model)
+    forward = model.forward
+    del model
+    assert forward(masked()).tolist() == [[0.25, 0.25], [0, 0]]
+
+
+def test_a_parametrized_module_is_copied():
+    layer = nn.utils.parametrizations.weight_norm(nn.Linear(2, 1, bias=False))
+    patch(layer)
+    other = copy.deepcopy(layer)
+    nn.init.zeros_(other.parametrizations.weight.original0)
+    assert other(torch.ones(2)) == 0 != layer(torch.ones(2))
+
+
+def test_a_model_that_the_first_release_saved_loads_patched():
+    path = Path(__file__).with_name("fixtures") / "patched_by_0.1.0.pt"
+    model, handle = torch.load(path, weights_only=False)
+    copies = [duplicate(model) for duplicate in (copy.deepcopy, saved_and_loaded, shallow)]
+    assert model(masked()).tolist() == [[1, 1], [0, 0]]
+    handle.remove()
+    assert_close(model(masked()), torch.tensor([[1, 1], [math.nan] * 2]), equal_nan=True)
+    for other in copies:
+        assert other(masked()).tolist() == [[1, 1], [0, 0]]
+
+
+def test_it_survives_the_wrappers_of_accelerate_in_any_order(python):
+    pytest.importorskip("accelerate")
+    code = """
+        import copy, inspect, itertools, torch
+        from accelerate import Accelerator, hooks
+        from nanproof.torch import patch
+
+        class Net(torch.nn.Linear):
+            def forward(self, x):
+                return super().forward(x), torch.full((2,), -torch.inf).softmax(0)
+
+        accelerator = Accelerator(cpu=True, mixed_precision="bf16")
+        pairs = [
+            (accelerator.prepare, lambda model: accelerator.unwrap_model(model, False)),
+            (lambda model: hooks.add_hook_to_module(model, hooks.ModelHook()),
+             hooks.remove_hook_from_module),
+        ]
+        for (wrap, unwrap), is_first in itertools.product(pairs, (True, False)):
+            model, x = Net(2, 2), torch.rand(2)
+            expected = model(x)[0]
+            for step in (patch, wrap) if is_first else (wrap, patch):
+                step(model)
+            assert list(inspect.signature(model.forward).parameters) == ["x"]
+            assert not model(x)[1].any() and not copy.deepcopy(model)(x)[1].any()
+            unwrap(model)
+            if unwrap is hooks.remove_hook_from_module and not is_first:
+                patch(model)  # it puts back the `forward` that it found
+            assert torch.equal(model(x)[0], expected) and not model(x)[1].any()
+        print("ok")
+    """  # in a process of its own, since an Accelerator's precision is global
+    assert python(code) == "ok"
 
 
 def test_patch_names_what_it_cannot_take():

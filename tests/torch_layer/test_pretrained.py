@@ -71,8 +71,10 @@ def test_the_usual_step_and_no_loss_without_labels(model, attention, reentrant, 
         patch(model)
     with nf.record_routes() as routes:
         assert_usual(step(model, LABELS, block), expected)
-    ran = {(route.operation, route.name) for route in routes if route.direction == "backward"}
-    assert ran == {("softmax", "kernel"), ("cross_entropy", "kernel")}
+    ran = {(route.operation, route.name) for route in routes}
+    fused = attention == "sdpa"
+    attended = ("scaled_dot_product_attention", "native") if fused else ("strict_softmax", "kernel")
+    assert ran - {("softmax_gradient", "kernel")} == {attended, ("cross_entropy", "kernel")}
     assert_no_label_costs_nothing(model, block)
 
 

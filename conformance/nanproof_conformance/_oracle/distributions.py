@@ -5,7 +5,18 @@ from math import inf
 from typing import TypeAlias
 
 from . import tape
-from .context import INF, NAN, NEG_INF, NOUGHT, Context, Mask, Row, UnspecifiedError, if_infinite, kept
+from .context import (
+    INF,
+    NAN,
+    NEG_INF,
+    NOUGHT,
+    Context,
+    Mask,
+    Row,
+    UnspecifiedError,
+    if_infinite,
+    kept,
+)
 from .elementwise import logaddexp, xlogx
 from .tape import Input, Number, Real, mp
 

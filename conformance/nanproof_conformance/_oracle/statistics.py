@@ -61,7 +61,11 @@ def var(context: Context, x: Row, where: Mask = None, correction: float = 0) -> 
     sources = if_infinite(entries.values())
     if _is_flat(entries):
         return context.alarm(context.by_convention("a constant row"), sources)
-    return context.alarm(context.by_convention("an infinite entry", INF), sources) if freedom > 0 else NAN
+    return (
+        context.alarm(context.by_convention("an infinite entry", INF), sources)
+        if freedom > 0
+        else NAN
+    )
 
 
 def std(context: Context, x: Row, where: Mask = None, correction: float = 0) -> Number:

@@ -73,7 +73,9 @@ RECORDS = (
                 (_bias, _sample_weights),
                 ("bias",),
             ),
-            _of_target("overflow", {**_CHUNKED, "reduction": "mean"}, (inputs.overflows("hidden"),)),
+            _of_target(
+                "overflow", {**_CHUNKED, "reduction": "mean"}, (inputs.overflows("hidden"),)
+            ),
         ),
         positional=("hidden", "weight", "target"),
         never_negative=True,

@@ -5,7 +5,8 @@ import re
 import sys
 import threading
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
+from dataclasses import replace
 from types import FrameType
 from typing import Any
 
@@ -16,6 +17,7 @@ from .arrays import framework_of, is_inexact
 from .call import Call
 from .causes import Kind
 from .operations import Operation
+from .overflows import LOUD_FUNCTIONS, is_overflow
 from .sites import describe, find_site, operation_name, owner_of, stack
 from .tracer import Tracer
 from .trees import leaves, map_leaves
@@ -126,6 +128,26 @@ def _overlaps(x: Any, others: Any) -> bool:
     return isinstance(x, np.ndarray) and any(np.may_share_memory(x, other) for other in arrays)
 
 
+def _holds_overflow_that_counts(name: str, arguments: dict[str, Any]) -> bool:
+    """Tell whether a NaN in the place of each overflow would reach a nanproof function's result."""
+    overflows = {
+        key: flags
+        for key, x in arguments.items()
+        if type(x) is np.ndarray and is_inexact(x) and (flags := is_overflow(name, x)).any()
+    }
+    if name not in LOUD_FUNCTIONS or not overflows:
+        return False
+
+    def nans(fill: float) -> int:
+        changed = {key: np.where(flags, fill, arguments[key]) for key, flags in overflows.items()}
+        result = getattr(sys.modules["nanproof"], name)(**arguments | changed)
+        return sum(int(np.isnan(x).sum()) for _, x in leaves(result))
+
+    with suppress(TypeError, ValueError):  # which the call itself is about to raise
+        return nans(np.nan) > nans(1.0)
+    return False
+
+
 class NumPyTracer(Tracer):
     is_busy = False
     whole_call: tuple[FrameType, Operation] | None = None
@@ -178,8 +200,9 @@ class NumPyTracer(Tracer):
         if event == "call" and self.whole_call is None:
             if owner_of(frame.f_code.co_filename) == "nanproof":
                 site = find_site(describe(stack(frame)))
-                operands = [_plain("", x) for x in frame.f_locals.values()]
-                name = site.function or frame.f_code.co_name
+                arguments = {key: _plain("", x) for key, x in frame.f_locals.items()}
+                name, operands = site.function or frame.f_code.co_name, list(arguments.values())
+                site = replace(site, is_alarm=_holds_overflow_that_counts(name, arguments))
                 self.whole_call = frame, Operation(name, name, site, operands, is_whole_call=True)
         elif event == "return" and self.whole_call and frame is self.whole_call[0]:
             operation, self.whole_call = self.whole_call[1], None

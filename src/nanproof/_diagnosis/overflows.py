@@ -1,11 +1,40 @@
-"""Keep the overflows that may have left a finite value wrong, as `x / inf` does."""
+"""Overflows that may have left a finite value wrong, as `x / inf` does."""
+
+from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from .causes import Cause, Kind
-from .operations import Tainted
+from .operations import Flags, Operation, Tainted
 
 _KEPT = 256
+
+# The nanproof functions that take `+inf` for an overflow, and those that take `-inf` for one too.
+_OF_LOGITS = frozenset(
+    """attention cross_entropy entropy_from_logits js_divergence_from_logits
+    kl_divergence_from_logits linear_cross_entropy linear_log_prob log_prob log_softmax logcumsumexp
+    logsumexp segment_log_softmax segment_logsumexp segment_softmax softmax""".split()  # noqa: SIM905
+)
+_OF_VECTORS = frozenset(
+    """angle cosine_similarity norm normalize rms_normalize standardize std var
+    weight_entropy""".split()  # noqa: SIM905
+)
+LOUD_FUNCTIONS = _OF_LOGITS | _OF_VECTORS
+
+
+def is_overflow(function: str | None, values: NDArray[Any]) -> Flags:
+    """Tell which entries one of those functions takes for an overflow."""
+    return np.asarray(np.isinf(values) if function in _OF_VECTORS else values == np.inf)
+
+
+def taken_for_overflow(operation: Operation, given: Tainted) -> list[int]:
+    """Return the labels of an operand that a nanproof function takes for an overflow."""
+    site = operation.site
+    if site.function not in LOUD_FUNCTIONS or (operation.is_whole_call and not site.is_alarm):
+        return []
+    flags = is_overflow(site.function, given.values)
+    return [label for label in given.distinct_labels() if flags[given.holding([label])].any()]
 
 
 class Overflows:

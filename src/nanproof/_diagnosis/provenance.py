@@ -23,7 +23,7 @@ from .births import MASK_MAKERS, born
 from .causes import Cause, Clue, Kind
 from .history import Context, History
 from .operations import Flags, Operation, Tainted, reach
-from .overflows import Overflows
+from .overflows import Overflows, taken_for_overflow
 from .shadow import UNTRACKED, Labels, Named, Role, Shadow
 from .sites import Site
 
@@ -40,6 +40,7 @@ class Provenance:
     def __init__(self) -> None:
         self.shadow = Shadow()
         self.overflows = Overflows()
+        self.alarms: list[Cause] = []  # overflows of which a nanproof function took the limit
         self.history = History()
         self._context: Context | None = None  # of the operation that is being recorded
         self.latest_fault: Cause | None = None
@@ -50,6 +51,7 @@ class Provenance:
         self._untraced: Cause | None = None
         self._call: Site | None = None  # the nanproof call in progress
         self._call_faults: list[Cause] = []  # the faults that it was given
+        self._call_overflows: list[Cause] = []  # and the infinities that it takes for overflows
 
     def __enter__(self) -> Self:
         return self
@@ -71,7 +73,7 @@ class Provenance:
         """Label the non-finite entries of an operation's results."""
         self._time += 1
         if operation.site != self._call:
-            self._call, self._call_faults = operation.site, []
+            self._call, self._call_faults, self._call_overflows = operation.site, [], []
         results = {
             position: result
             for position, result in enumerate(operation.results)
@@ -88,6 +90,10 @@ class Provenance:
         sources = self._sources(operation)
         if in_nanproof:
             self._note_arguments(operation, sources)
+            # An alarm's products are finite unless it goes off.
+            goes_off = operation.is_whole_call or (results and operation.primitive == "mul")
+            if operation.site.is_alarm and goes_off:
+                self.alarms += [cause for cause in self._call_overflows if cause.culprit]
         for position, result in results.items():
             tainted = self._label(operation, sources, position, to_numpy(result))
             self.shadow.write(result, tainted.labels)
@@ -154,6 +160,10 @@ class Provenance:
                 culprit = cause.culprit
                 if culprit and (culprit.site != operation.site or culprit.kind is Kind.INPUT):
                     self._call_faults.append(cause)
+            for label in taken_for_overflow(operation, source):
+                origin = (cause := self._causes[label]).chain[0]
+                if origin.site != operation.site or origin.time == 0:
+                    self._call_overflows.append(cause)
 
     # Reading operands
 
@@ -172,10 +182,11 @@ class Provenance:
         if UNTRACKED in tainted.distinct_labels():
             tainted.labels = self._adopt(x, tainted, operation)
         if operation.site.function is not None:
-            # To a nanproof function, an infinite input is as valid as a mask.
+            # To the other nanproof functions, an infinite input is as valid as a mask.
+            overflows = taken_for_overflow(operation, tainted)
             for label in tainted.distinct_labels():
                 cause = self._causes[label]
-                if cause.kind is Kind.INPUT and not cause.is_nan:
+                if cause.kind is Kind.INPUT and not cause.is_nan and label not in overflows:
                     mask = self._add(Cause(Kind.MASK, False, cause.op, cause.site, 0, cause.detail))
                     tainted.labels = np.where(tainted.labels == label, mask, tainted.labels)
         return tainted
@@ -216,7 +227,9 @@ class Provenance:
         is_nan = bool(np.isnan(value))
         name, site = operation.name, operation.site
         if named is not None:
-            is_fault = is_nan or (named.role != "constant" and value.real > 0)
+            entry = Tainted(np.asarray(value), np.array(True), np.array(UNTRACKED, np.int32))
+            is_overflow = value.real > 0 or bool(taken_for_overflow(operation, entry))
+            is_fault = is_nan or (named.role != "constant" and is_overflow)
             original = values if named.array is x else to_numpy(named.array)
             held = str(value) if np.isfinite(original).all() else census(original)
             kind = Kind.INPUT if is_fault else Kind.MASK
@@ -353,6 +366,10 @@ class Provenance:
             for fault in self._call_faults
             if is_nan or not (fault.is_nan or (function in MASK_MAKERS and fault.kind is Kind.POLE))
         ]
+        if is_nan:
+            faults = faults or self._call_overflows
+        else:  # an overflow may be excluded, and the alarm tells if it is not
+            faults = [fault for fault in faults if fault not in self._call_overflows]
         return min(faults, key=Cause.urgency, default=None)
 
 

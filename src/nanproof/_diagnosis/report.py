@@ -6,6 +6,7 @@ from typing import Any, Literal
 
 from .advice import advise
 from .causes import Cause, Clue, Kind
+from .overflows import LOUD_FUNCTIONS
 from .sites import Site
 
 Phase = Literal["input", "forward", "backward", "update"]
@@ -74,6 +75,7 @@ class Findings:
     updates: Spoiled = field(default_factory=list)
     overflows: list[Cause] = field(default_factory=list)  # whether or not they arrived
     notes: list[str] = field(default_factory=list)
+    alarms: list[Cause] = field(default_factory=list)  # those whose limit nanproof took
 
 
 @dataclass(frozen=True)
@@ -91,6 +93,8 @@ def conclude(findings: Findings, target: str = "the result") -> Explanation:
     # Unlike a result, a gradient has no use for a deliberate infinity.
     in_gradients = [cause for _, causes in findings.gradients for cause in causes]
     in_updates = [cause for _, causes in findings.updates for cause in causes if cause.culprit]
+    if findings.alarms and not (in_result or in_gradients or in_updates):
+        in_result, target = findings.alarms, "the input of a nanproof function"
     faults = in_result or in_gradients or in_updates
     if not faults:
         return Explanation(ok=True, _text="\n".join(_all_clear(findings, target)))
@@ -214,7 +218,9 @@ def _headline(fault: Cause, culprit: Cause, phase: Phase, target: str) -> str:
     happened = _WHAT_HAPPENED.get(culprit.kind, "is infinite")
     if culprit.kind is Kind.OVERFLOW:
         happened = _overflowed(culprit)
-    if culprit.backward or (phase == "backward" and culprit.kind is Kind.POLE):
+    if culprit.site.function in LOUD_FUNCTIONS and culprit.parent and not culprit.backward:
+        happened = "was given an infinity, and takes it for an overflow"
+    elif culprit.backward or (phase == "backward" and culprit.kind is Kind.POLE):
         subject = f"the derivative of {subject}"
     elif culprit.site.function is not None and culprit.is_nan and phase == "forward":
         happened = "was given input outside its domain"

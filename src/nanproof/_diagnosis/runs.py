@@ -57,6 +57,7 @@ def run_traced(
             causes(updates),
             provenance.overflows.unmasked(),
             _gaps(outcome),
+            provenance.alarms,
         )
         # These come after it, or the inputs that they are would be blamed for what they gained.
         written = [(name, provenance.shadow.copy(x)) for name, x in host.updates()]

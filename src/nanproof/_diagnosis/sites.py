@@ -5,7 +5,7 @@ import re
 import sys
 import sysconfig
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from types import FrameType
 from typing import Literal
@@ -46,6 +46,7 @@ class Site:
     inside: Frame | None = None  # the innermost line of another library that the line called
     layer: str | None = None  # the path of the innermost torch module
     is_patchable: bool = False  # whether a torch module that the user did not write asked for it
+    is_alarm: bool = field(default=False, compare=False)  # see `_formulas/overflow.py`
 
 
 NOWHERE = Site("<unknown>", 0)
@@ -93,18 +94,20 @@ def find_site(frames: Iterable[Frame], layer: str | None = None) -> Site:
     framework code, the line that called `explain`.
     """
     function = inside = None
+    is_alarm = False
     outermost: Frame = ("<unknown>", 0, "")
     for outermost in frames:
         filename, lineno, name = outermost
         owner = owner_of(filename)
         if owner == "user":
-            return Site(filename, lineno, function, inside, layer)
+            return Site(filename, lineno, function, inside, layer, is_alarm=is_alarm)
         if owner == "library" and inside is None:
             inside = outermost
         elif owner == "nanproof" and inside is None:
+            is_alarm, name = is_alarm or name == "_alarm", name.removeprefix("_strict_")
             if function is None or name in getattr(sys.modules["nanproof"], "__all__", ()):
                 function = name
         elif owner == "tracer" and name == "explain" and inside is not None:
             break
     filename, lineno, _ = inside or outermost
-    return Site(filename, lineno, function, None, layer)
+    return Site(filename, lineno, function, None, layer, is_alarm=is_alarm)

@@ -151,7 +151,8 @@ def cosine_similarity(
 def _cosine_similarity(backend: Backend, u: Array, v: Array, mask: Array | None) -> Array:
     xp = backend.xp
     first, second = (Scaled(backend, masked(backend, x, mask)) for x in (u, v))
-    cosine = backend.sum(first.direction() * second.direction()) + first.alarm(second)
+    cosine = backend.sum(first.rows * second.rows) / (first.length * second.length)
+    cosine = cosine + first.alarm(second)
     # Rounding can carry the sum past 1, where arccos would be NaN.
     value = backend.stop_gradient(cosine)
     return with_value(backend, xp.where(xp.abs(value) > 1, backend.sign(value), value), cosine)

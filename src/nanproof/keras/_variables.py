@@ -7,7 +7,7 @@ from typing import Any, TypeAlias
 import keras
 
 # Keras has no public way to ask what a step takes as state, or to read a variable uncast.
-from keras.src.backend.common import AutocastScope
+from keras.src.backend.common import AutocastScope, global_state
 from keras.src.backend.common.stateless_scope import get_stateless_scope
 from keras.src.backend.common.symbolic_scope import in_symbolic_scope
 
@@ -43,6 +43,9 @@ def _is_frozen_by_jax(variable: Any) -> bool:
     """Whether the step being traced would take this variable for a constant."""
     scope = get_stateless_scope()
     if keras.backend.backend() != "jax" or scope is None or in_symbolic_scope():
+        return False
+    # In inference nothing reads a layer's penalty, and an export could not hold a reference.
+    if global_state.get_global_attribute("current_call_ctx") and not scope.collect_losses:
         return False
     return scope.get_current_value(variable) is None
 

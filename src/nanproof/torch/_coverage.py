@@ -114,6 +114,13 @@ def own_copy(input: Tensor) -> Tensor:
     return input.clone() if input.requires_grad and torch.is_grad_enabled() else input
 
 
+def laid_out_as(like: Tensor, result: Tensor) -> Tensor:
+    """`result`, with its axes in the order in which those of `like` lie in memory."""
+    if result.shape != like.shape or (like.is_contiguous() and result.is_contiguous()):
+        return result
+    return torch.where(torch.ones_like(like, dtype=torch.bool), result, 0.0)
+
+
 def written_to(out: Tensor | None, result: Tensor) -> Tensor:
     """`result`, in `out` if there is one."""
     if out is None:

@@ -32,7 +32,7 @@ def softplus(input: Tensor, beta: float = 1.0, threshold: float = 20.0) -> Tenso
 def logsigmoid(input: Tensor) -> Tensor:
     """`torch.nn.functional.logsigmoid`. An infinite input gets gradient 0."""
     require_floats(input)
-    return nf.log_sigmoid(input)
+    return nf.log_sigmoid(own_copy(input.contiguous()))
 
 
 @instead_of(torch.logaddexp)

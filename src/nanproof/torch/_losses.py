@@ -23,6 +23,7 @@ from nanproof._functions.targets import REDUCTIONS, Reduction
 from nanproof.torch._coverage import (
     instead_of,
     is_seen_to_hold,
+    laid_out_as,
     own_copy,
     require,
     require_broadcast,
@@ -223,7 +224,7 @@ def binary_cross_entropy_with_logits(
     ):
         by_entry = None if pos_weight is None else pos_weight.expand_as(input)
         loss = nf.sigmoid_cross_entropy(input, target, pos_weight=by_entry, reduction=how)
-        return loss.to(loss_dtype(target))
+        return laid_out_as(target, loss).to(loss_dtype(target))
     logits, yes = widened(input), widened(target)
     if weight is not None:
         logits, yes = torch.where(weight != 0, logits, 0.0), torch.where(weight != 0, yes, 0.0)
@@ -234,7 +235,7 @@ def binary_cross_entropy_with_logits(
     losses = losses + nf.multiply_no_nan(nf.softplus(logits), no)
     if weight is not None:
         losses = nf.multiply_no_nan(losses, weight)
-    return _reduced(losses, how).to(loss_dtype(target))
+    return laid_out_as(target, _reduced(losses, how)).to(loss_dtype(target))
 
 
 @instead_of(F.kl_div)

@@ -81,9 +81,7 @@ def _call(record: _Record, function: Callable[..., Any], /, *args: Any, **kwargs
     return call_patched(function, *args, **kwargs)
 
 
-def _patched_method(function: Any, is_of_class: bool = False) -> Callable[..., Any]:
-    """A library that takes wrappers off, by `__wrapped__`, takes off the others and leaves this."""
-
+def _under_patch(function: Any, is_of_class: bool) -> Any:
     def forward(self: nn.Module | _Owner, /, *args: Any, **kwargs: Any) -> Any:
         module = _module(self)
         record = getattr(module, _RECORD, _REMOVED)
@@ -92,12 +90,20 @@ def _patched_method(function: Any, is_of_class: bool = False) -> Callable[..., A
         own = type(module).forward if is_of_class else function
         return _call(record, own, module, *args, **kwargs)
 
-    # The signature is how transformers chooses a model's inputs.
-    attributes = {"__signature__": inspect.signature(function), "unpatched": function}
-    if hasattr(function, "__wrapped__"):
-        attributes["__wrapped__"] = _patched_method(function.__wrapped__)
-    vars(forward).update(attributes)
+    vars(forward)["unpatched"] = function
     forward.__doc__, forward.__annotations__ = function.__doc__, inspect.get_annotations(function)
+    return forward
+
+
+def _patched_method(function: Any, is_of_class: bool = False) -> Any:
+    """accelerate takes its wrappers off by following `__wrapped__`, so every link is patched."""
+    forward = _under_patch(function, is_of_class)
+    if hasattr(function, "__wrapped__"):
+        forward.__wrapped__ = _patched_method(function.__wrapped__)
+    else:
+        # transformers chooses inputs by the signature. On `forward`, a wrapper would copy it.
+        forward.__wrapped__ = _under_patch(function, is_of_class)
+        forward.__wrapped__.__signature__ = inspect.signature(function)
     return forward
 
 
@@ -139,9 +145,8 @@ def _rebind(copy: nn.Module, record: _Record) -> nn.Module:
 
 def _is_plain(module: nn.Module) -> bool:
     """Whether `forward` is the class's, with nothing around it but the patch."""
-    return _is_ours(module.forward) and _unpatched(module) == MethodType(
-        type(module).forward, module
-    )
+    forward = module.forward
+    return _is_ours(forward) and getattr(forward, "unpatched", None) is type(module).forward
 
 
 def _remade(make: Callable[..., nn.Module], arguments: Iterable[Any], record: _Record) -> nn.Module:

@@ -12,6 +12,7 @@ from nanproof._calls.arguments import is_number
 from nanproof.torch._coverage import (
     axes_of,
     instead_of,
+    laid_out_as,
     own_copy,
     require,
     require_floats,
@@ -128,4 +129,6 @@ def rms_norm(
     require(eps == 0, "`eps` keeps it finite")
     axes, input = _trailing_axes(input, normalized_shape, weight), widened_by_autocast(input)
     result = nf.rms_normalize(nan_if_infinite(widened(input)), axes)
-    return (result if weight is None else result * weight).to(input.dtype)
+    result = (result if weight is None else result * weight).to(input.dtype)
+    is_channels_last = input.ndim > 3 and input.movedim(1, -1).is_contiguous()
+    return laid_out_as(input, result) if is_channels_last else result

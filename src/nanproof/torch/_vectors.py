@@ -14,6 +14,7 @@ from nanproof.torch._coverage import (
     axes_of,
     axis_of,
     instead_of,
+    laid_out_as,
     require,
     require_broadcast,
     require_floats,
@@ -38,7 +39,7 @@ def _direction(x: Tensor, dim: Dim, eps: float, *, slope_in_length: bool) -> Ten
     axes, x = axes_of(x, dim), nan_if_infinite(x)
     direction = nf.normalize(x, axes)
     if eps == 0:
-        return direction
+        return laid_out_as(x, direction)
     length = nf.norm(x if slope_in_length else x.detach(), axes, keepdims=True)
     # In float16, torch's default `eps` rounds to 0, and no vector is short.
     floor = x.new_full((), eps)
