@@ -13,7 +13,7 @@ import nanproof as nf
 from nanproof_conformance._records import RECORDS
 
 ROOT = Path(__file__).parents[1]
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted((ROOT / "docs").glob("*.md"))]
 FUNCTIONS = [name for name in nf.__all__ if name.islower()]
 
 

@@ -309,8 +309,7 @@ def test_what_the_error_for_a_symbolic_tensor_advises_works(tmp_path):
     outputs = [Softmax()(inputs), keras.layers.Lambda(nf.entropy_from_logits)(inputs)]
     assert [output.shape for output in outputs] == [(None, FEATURES), (None,)]
     keras.Model(inputs, outputs).save(tmp_path / "model.keras")
-    functions = {"entropy_from_logits": nf.entropy_from_logits}
-    model = keras.saving.load_model(tmp_path / "model.keras", custom_objects=functions)
+    model = keras.saving.load_model(tmp_path / "model.keras")
     x, _ = data()
     probs, entropies = model.predict_on_batch(x)
     assert_allclose(probs, special.softmax(x, axis=1), rtol=1e-5)

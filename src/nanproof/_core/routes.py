@@ -32,7 +32,7 @@ class Route(NamedTuple):
         A fused CPU kernel, a Triton kernel, lean torch operations, a lean TensorFlow graph, an
         output layer in chunks, the framework's own fused operation, or plain array operations.
     reason : str
-        Why no faster route was taken; empty for the fastest.
+        Why no faster route was taken, or why `nanproof.torch` left the call to torch; else empty.
     launches : int
         The number of kernels launched.
     """
