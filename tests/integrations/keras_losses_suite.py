@@ -91,7 +91,7 @@ def test_the_binary_loss_leaves_out_what_is_masked_or_has_no_weight():
 
 @pytest.mark.parametrize("loss", [CrossEntropy(), KLDivergence(from_logits=True)])
 def test_a_head_of_one_unit_is_refused(loss):
-    with pytest.raises(ValueError, match="use nanproof.keras.BinaryCrossEntropy"):
+    with pytest.raises(ValueError, match=r"use nanproof\.keras\.BinaryCrossEntropy"):
         loss(np.array([[0], [1]]), np.array([[5], [-5]], "float32"))
 
 

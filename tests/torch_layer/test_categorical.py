@@ -72,7 +72,9 @@ def test_a_probability_of_zero_is_not_clipped():
 def test_infinite_classes_share_the_draws_and_make_the_rest_nan(kind):
     x = torch.tensor([[1.0, INF, 5.0, INF], [1.0, 1.0, 1.0, 1.0]], requires_grad=True)
     p = Categorical(**{kind: x})
-    results, (gradient,) = with_gradients(figures(p, Categorical(torch.ones(4)), torch.tensor(1)), x)
+    results, (gradient,) = with_gradients(
+        figures(p, Categorical(torch.ones(4)), torch.tensor(1)), x
+    )
     for result in (*results, p.probs.sum(1), p.logits.sum(1), gradient.sum(1)):
         assert result.isnan().tolist() == [True, False]
     assert set(p.sample((50,))[:, 0].tolist()) == {1, 3}

@@ -116,7 +116,7 @@ class RowLoss(keras.losses.Loss):  # type: ignore[misc]
         return ops.any(ops.ones_like(y_pred, dtype="bool"), axis=self.axis)
 
     def _is_made_of(self, y_pred: Any, logits: Any) -> Any:
-        """Return true for each row that this loss's activation made of `logits`, or that overflowed.
+        """Return true for each row that overflowed, or that the activation made of `logits`.
 
         Keras notes the logits alike for a sigmoid, and for a softmax along any axis.
         """

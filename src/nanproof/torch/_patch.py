@@ -66,6 +66,11 @@ def _module(owner: nn.Module | _Owner) -> nn.Module:
     return owner() if isinstance(owner, _Owner) else owner
 
 
+def _class_of(module: nn.Module) -> Any:
+    """Where the methods are that the module's own attributes hide."""
+    return type(module)
+
+
 def _drop(state: dict[str, Any], *names: str) -> None:
     for name in names:
         state.pop(name, None)
@@ -122,7 +127,8 @@ def _unpatched(module: nn.Module) -> Callable[..., Any]:
     forward = module.forward
     if not isinstance(forward, MethodType):
         return forward.args[1]  # type: ignore[no-any-return]
-    return getattr(module, _RECORD, _REMOVED).other or MethodType(forward.unpatched, module)
+    function = vars(forward.__func__)["unpatched"]
+    return getattr(module, _RECORD, _REMOVED).other or MethodType(function, module)
 
 
 def _wrap(module: nn.Module, forward: Any) -> None:
@@ -131,7 +137,7 @@ def _wrap(module: nn.Module, forward: Any) -> None:
         wrapper = functools.partial(_call, own[_RECORD], forward)
         own["forward"] = functools.update_wrapper(wrapper, forward, updated=())
     else:
-        is_of_class = forward.__func__ is type(module).forward
+        is_of_class = forward.__func__ is _class_of(module).forward
         own["forward"] = MethodType(_patched_method(forward.__func__, is_of_class), owner)
     own["__reduce_ex__"] = functools.partial(_reduced, owner)
     own[internals.REPLICATE] = functools.partial(_replica, owner)
@@ -156,7 +162,7 @@ def _remade(make: Callable[..., nn.Module], arguments: Iterable[Any], record: _R
 def _reduced(owner: _Owner, protocol: int) -> Any:
     """How `copy` and `pickle` are to make the module again, with a `forward` of the new one's."""
     module = owner()
-    make, arguments, *rest = type(module).__reduce_ex__(module, protocol)
+    make, arguments, *rest = _class_of(module).__reduce_ex__(module, protocol)
     if rest and isinstance(rest[0], dict):
         rest[0] = state = dict(rest[0])
         _drop(state, *_COPIERS)
@@ -181,7 +187,7 @@ def _forward_of(module: nn.Module) -> Callable[..., Any]:
 
 
 def _state(module: nn.Module) -> Any:
-    return type(module).__getstate__(module)
+    return _class_of(module).__getstate__(module)
 
 
 def _hold(module: nn.Module) -> None:

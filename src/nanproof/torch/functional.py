@@ -1,8 +1,8 @@
 """A stand-in for `torch.nn.functional`: ``from nanproof.torch import functional as F``.
 
 The functions in `__all__` have torch's signatures, defaults, dtypes and reductions. Where torch's
-value and gradient are finite they agree with it, and an overflow is as loud as in torch. Elsewhere they
-follow nanproof's rules. Every other name is torch's own.
+value and gradient are finite they agree with it, and an overflow is as loud as in torch. Elsewhere
+they follow nanproof's rules. Every other name is torch's own.
 """
 
 import functools
