@@ -4,7 +4,7 @@ BIN := $(VENV)/bin
 # The newest Python that every framework has wheels for.
 NEWEST_PYTHON ?= python3.14
 NEWEST_VENV ?= .venv-newest
-PYTEST = OMP_WAIT_POLICY=passive $(BIN)/pytest -n auto --dist worksteal $(ARGS)
+PYTEST = OMP_WAIT_POLICY=passive $(BIN)/pytest -n auto --dist worksteal --require-all $(ARGS)
 
 # pip compiles nothing, so Python has to keep the bytecode of what it imports.
 unexport PYTHONDONTWRITEBYTECODE

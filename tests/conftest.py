@@ -14,6 +14,28 @@ from nanproof._core import routes
 gc.set_threshold(100_000)
 
 
+def pytest_addoption(parser):
+    parser.addoption("--require-all", action="store_true", help="fail where a package is missing")
+
+
+def _failed_if_missing(report, config):
+    reason = str(report.longrepr) if report.skipped else ""
+    is_missing = "could not import" in reason or "is not installed" in reason
+    if is_missing and config.getoption("require_all"):
+        report.outcome, report.longrepr = "failed", reason
+    return report
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport(item):
+    return _failed_if_missing((yield), item.config)
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_make_collect_report(collector):
+    return _failed_if_missing((yield), collector.config)
+
+
 @pytest.fixture(params=FRAMEWORKS)
 def fw(request):
     """Each framework."""

@@ -41,12 +41,14 @@ class Mode:
     #: Whether each call is made again on a device that holds no data, where it must not upload
     #: constants, wait, or use a wider dtype than it needs.
     audits_the_device: bool = False
+    #: Whether each call is made with wrong sizes too, which a graph must refuse if eager code does.
+    probes_shapes: bool = False
 
     @property
     def takes_any_function(self) -> bool:
         """Say whether it can run a user's function, in the user's process."""
         special = self.splits or self.reloads or self.watches_constants or self.audits_the_device
-        return not (self.environment or special)
+        return not (self.environment or special or self.probes_shapes)
 
     def can_run(self, family: str) -> bool:
         return "split" in self.in_float32 if family == "split" else not self.splits
@@ -126,6 +128,7 @@ _JAX_MODES = (
 _TENSORFLOW_MODES = (
     *_eager(_ROWS_AND_MIXED),
     Mode("function", (*_OPTIONS, "mixed"), quantities=_FIRST_ORDER, by_default=True),
+    Mode("late-sizes", ("rows", "options"), quantities=_VALUES, probes_shapes=True),
     Mode("constants", ("rows", "options"), quantities=_FIRST_ORDER, watches_constants=True),
     Mode("closure", ("rows", "options"), quantities=_FIRST_ORDER, watches_constants=True),
     Mode("reloaded", ("rows",), quantities=(*_FIRST_ORDER, "second"), reloads=True),
@@ -133,6 +136,10 @@ _TENSORFLOW_MODES = (
     Mode("xla"),
     Mode("session", quantities=_FIRST_ORDER),
     _split("distribute", {}),
+)
+_DASK_MODES = (
+    Mode("lazy", (*_ROWS, "split"), (), _VALUES),
+    Mode("xarray", ("rows",), ("rows",), _VALUES),
 )
 _host_library = partial(Framework, has_accelerators=False, has_natives=False)
 
@@ -144,7 +151,7 @@ FRAMEWORKS = {
         Framework("jax", "jax", _JAX_MODES),
         Framework("tensorflow", "tensorflow", _TENSORFLOW_MODES),
         _host_library("array-api-strict", "array_api_strict", _eager(_OPTIONS, _VALUES)[:1]),
-        _host_library("dask", "dask", (Mode("lazy", (*_ROWS, "split"), (), _VALUES),)),
+        _host_library("dask", "dask", _DASK_MODES),
     )
 }
 

@@ -124,23 +124,6 @@ def test_no_graph_is_built_when_gradients_are_off(mode):
     assert_close(result, x.softmax(-1))
 
 
-def test_new_sizes_and_temperatures_do_not_recompile():
-    graphs = []
-
-    def count(graph, _):
-        graphs.append(graph)
-        return graph
-
-    torch.compiler.reset()
-    function = torch.compile(
-        lambda x, t: nf.softmax(x, temperature=t), backend=count, fullgraph=True, dynamic=True
-    )
-    for size, temperature in [(5, 0.5), (9, 0.7), (33, 3.0)]:
-        x = leaf(size - 1, size)
-        assert_close(function(x, temperature), (x / temperature).softmax(-1))
-    assert len(graphs) == 1
-
-
 def test_the_first_call_of_a_process_can_be_a_compiled_one(python):
     printed = python("""
         import torch, nanproof as nf

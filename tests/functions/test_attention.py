@@ -1,9 +1,13 @@
+import functools
+import itertools
+
 import numpy as np
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
 import nanproof as nf
 from frameworks import FRAMEWORKS, normal
+from nanproof._core import routes
 
 MASK = (normal(2, 1, 5, 7, seed=3) > 0) | np.eye(5, 7, dtype=bool)
 BIAS = normal(3, 5, 7, seed=4)
@@ -58,9 +62,9 @@ def test_padding_may_hold_nan(fw):
 
 
 @pytest.mark.usefixtures("route")
-def test_scores_that_overflow_share_the_weight(fw):
+def test_scores_that_overflow_are_loud(fw):
     q, k, v = fw.array([[1e30]]), fw.array([[1e30], [1.0], [2e30]]), fw.array([[2.0], [9.0], [4.0]])
-    assert fw.numpy(nf.attention(q, k, v)).tolist() == [[3]]
+    assert np.isnan(fw.numpy(nf.attention(q, k, v))).all()
 
 
 @pytest.mark.usefixtures("route")
@@ -182,3 +186,30 @@ def test_dropout_is_independent_and_has_its_rate():
         assert stats.chisquare(counts, counts.sum() * np.array([9, 21, 21, 49]) / 100).pvalue > 1e-4
     assert not nf.attention(x, x, x + 1, dropout=1.0).any()
     assert np.isnan(nf.attention(x * np.nan, x, x, dropout=1.0)).all()
+
+
+@pytest.mark.parametrize("dtype", ["float32", "float64"])
+@pytest.mark.parametrize("size", [2.0**power for power in (-40, -4, 0, 1, 2, 4, 7, 12, 20, 28)])
+def test_the_native_route_gives_what_the_formula_does_at_every_scale(dtype, size, taken):
+    """Scores of small whole numbers times a power of two are exact, and often tied."""
+    fw, rng = FRAMEWORKS["torch"](), np.random.default_rng(0)
+    for scale, causal, biased in itertools.product((None, 2.0, 0.0, -0.5), *[(False, True)] * 2):
+        q, k = (size * rng.integers(-1, 2, (2, 6, 4)) for _ in range(2))
+        bias = size**2 * rng.integers(-1, 2, (6, 6)) if biased else None
+        arrays = [fw.array(x, dtype) for x in (q, k, rng.normal(size=(2, 6, 4)))]
+        attend = functools.partial(nf.attention, scale=scale, causal=causal, bias=bias)
+        found = [attend(*arrays), *fw.gradients(attend, *arrays)]
+        assert "native" in [route.name for route in taken]
+        taken.clear()
+        with routes.suspended():
+            expected = [attend(*arrays), *fw.gradients(attend, *arrays)]
+        for mine, theirs, unit in zip(found, expected, (1, size, size, 1), strict=True):
+            assert_allclose(mine, theirs, 0, 512 * np.finfo(dtype).eps * unit)
+
+
+@pytest.mark.parametrize(("size", "backward"), [(1.0, "native"), (1e4, "formula")])
+def test_equal_keys_share_the_gradient_however_large(size, backward, taken):
+    fw = FRAMEWORKS["torch"]()
+    q, k, v = (fw.array(np.full(shape, size)) for shape in ((1, 4), (5, 4), (5, 4)))
+    assert_allclose(fw.gradients(nf.attention, q, k, v)[2], 0.2, 1e-6)
+    assert [route.name for route in taken[:2]] == ["native", backward]

@@ -127,3 +127,22 @@ def test_torch_compile_traces_the_check():
     torch = pytest.importorskip("torch")
     x = torch.ones(3)
     assert torch.compile(nf.xlogy, backend="eager", fullgraph=True)(x, x).tolist() == [0, 0, 0]
+
+
+@pytest.mark.parametrize("dtype", ["float16", "float32"])
+@pytest.mark.parametrize("kind", [pd.Series, pd.DataFrame, xr.DataArray])
+def test_the_dtype_is_kept(kind, dtype):
+    values = normal(3, dtype=dtype)
+    assert nf.softmax(kind(values), 0).dtype == nf.logaddexp(1.0, kind(values)).dtype == dtype
+
+
+def test_dask_inside_xarray_stays_lazy_as_an_operand_and_as_an_option():
+    dask, da = pytest.importorskip("dask"), pytest.importorskip("dask.array")
+    values = normal(4, 3)
+    x = xr.DataArray(da.from_array(values, chunks=(2, 3)))
+    with dask.config.set(scheduler=lambda *_, **__: pytest.fail("it was computed")):
+        results = nf.mean(x, where=x > -1), nf.mean(values, where=x > -1)
+    for result in results:
+        assert isinstance(result, da.Array)
+        assert np.allclose(result.compute(), values.mean(-1, where=values > -1))
+    assert results[0].dtype == "float32"

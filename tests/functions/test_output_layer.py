@@ -303,3 +303,18 @@ def test_autocast_rounds_the_operands_and_a_scaler_sees_overflow(half):
     assert_matches(fw, [value, *gradients], unfused_losses, rounded, 2**-7)
     overflowed = torch.autograd.grad(2.0**24 * value, leaves[1])[0]
     assert overflowed.isinf().any() == (half == torch.float16)
+
+
+@pytest.mark.parametrize(("reduction", "factor"), [("mean", 1), ("sum", 1 / 64), ("mean", 1e-3)])
+def test_the_gradient_overflows_no_sooner_than_the_unfused_one(ad, reduction, factor):
+    size = 1e37 if factor > 1e-3 else 3e38
+    hidden, labels = ad.array(np.full((64, 1), size)), np.zeros(64, int)
+    temperature = 1.0 if factor > 1e-3 else 0.125
+
+    def loss(weight):
+        options = {"reduction": reduction, "temperature": temperature}
+        return factor * nf.linear_cross_entropy(hidden, weight, labels, **options)
+
+    (found,) = ad.gradients(loss, ad.array(np.zeros((3, 1))))
+    total = size * factor / temperature * (64 if reduction == "sum" else 1)
+    assert_allclose(ad.numpy(found)[:, 0], np.array([-2, 1, 1]) / 3 * total, 1e-5)

@@ -1,5 +1,7 @@
 """Segments and prefixes at lengths that the suite's oracle cannot reach, and their arguments."""
 
+import tracemalloc
+
 import numpy as np
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
@@ -92,3 +94,57 @@ def test_compiled_code_needs_the_number_of_segments():
         jax.jit(nf.segment_softmax)(np.ones(2), np.arange(2))
     with pytest.raises(TypeError, match="`num_segments` is traced"):
         jax.jit(nf.segment_softmax)(np.ones(2), np.arange(2), 2)
+
+
+@pytest.mark.parametrize("count", [2, None])
+@pytest.mark.parametrize("stray", [0, 2, 10**9, 0.5, np.nan])
+def test_an_excluded_entry_may_have_any_id(fw, count, stray):
+    x, call = fw.array([1.0, 2.0, np.nan]), ([0, 1, stray], count)
+    where = fw.array([True, True, False])
+    assert_array_equal(fw.numpy(nf.segment_logsumexp(x, *call, where=where)), [1, 2])
+    assert_array_equal(fw.numpy(nf.segment_softmax(x, *call, where=where)), [1, 1, 0])
+    assert_array_equal(fw.numpy(nf.segment_log_softmax(x, *call, where=where)), [0, 0, -np.inf])
+
+
+def test_an_id_is_bad_if_any_of_its_entries_counts(fw):
+    where = [[True, True], [False, False], [False, True]]
+    with pytest.raises(ValueError, match="value 9 at index 2"):
+        nf.segment_softmax(fw.array(np.zeros((3, 2))), [0, 8, 9], 2, where=where)
+
+
+@pytest.mark.parametrize("seed", range(3))
+@pytest.mark.parametrize("on_device", [False, True])
+def test_ids_that_are_far_apart_give_what_close_ones_do(fw, seed, on_device):
+    rng, spacing = np.random.default_rng(seed), 1000
+    x, where, ids = normal(2, 12, seed=seed), rng.random((2, 12)) < 0.8, rng.integers(-1, 6, 12)
+    far = np.where(ids == 4, 5 * spacing - 1, ids * spacing)  # 5 is too large, and joins the last
+    far, places = fw.array(far) if on_device else far, [0, 1000, 2000, 3000, 4999]
+    with nf.checks("off"):
+        for function in (nf.segment_softmax, nf.segment_log_softmax):
+            found = function(fw.array(x), far, 5 * spacing, axis=1, where=where)
+            assert_allclose(fw.numpy(found), function(x, ids, 5, axis=1, where=where), 1e-5, 1e-7)
+        found = nf.segment_logsumexp(fw.array(x), far, 5 * spacing, axis=1, where=where)
+        expected = np.full((2, 5 * spacing), -np.inf)
+        expected[:, places] = nf.segment_logsumexp(x, ids, 5, axis=1, where=where)
+    assert_allclose(fw.numpy(found), expected, 1e-5, 1e-7)
+
+
+def test_the_gradient_with_ids_that_are_far_apart(ad):
+    x, ids = normal(6), np.array([4000, 7, 4000, -1, 7, 90])
+    totals = lambda x, ids: nf.segment_logsumexp(x, ids, 5000)  # noqa: E731
+    expected = np.where(ids < 0, 0, segment_softmax(x, ids % 5000, 5000))
+    for function in (totals, ad.compile(totals)):
+        (found,) = ad.gradients(lambda x, f=function: f(x, ad.array(ids)), ad.array(x))
+        assert_allclose(ad.numpy(found), expected, 1e-5)
+
+
+@pytest.mark.usefixtures("route")
+def test_memory_follows_the_entries_and_not_the_largest_id():
+    x = np.zeros(4, "float32")
+    nf.segment_softmax(x, [0, 1, 0, 10**4])
+    tracemalloc.start()
+    found = nf.segment_softmax(x, [0, 1, 0, 2 * 10**8])
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert found.tolist() == [0.5, 1, 0.5, 1]
+    assert peak < 10**6

@@ -215,7 +215,7 @@ def test_no_check_runs_during_graph_capture(python):
     assert printed[1:] == ["triton", "triton"]
 
 
-@pytest.mark.skipif(not find_spec("tensorflow"), reason="needs tensorflow")
+@pytest.mark.skipif(not find_spec("tensorflow"), reason="tensorflow is not installed")
 @pytest.mark.parametrize("order", ["triton, tensorflow", "tensorflow, triton"])
 def test_triton_and_tensorflow_share_a_process(python, order):
     code = f"""

@@ -1,6 +1,8 @@
 """Dask, which has to stay lazy and keep its chunks apart."""
 
 from collections.abc import Sequence
+from importlib import import_module
+from importlib.util import find_spec
 from typing import Any
 
 import dask
@@ -19,6 +21,12 @@ def _refuse_to_compute(*_: Any, **__: Any) -> None:
 
 def _halved(array: Any, axis: int | None) -> Any:
     return array if axis is None else array.rechunk({axis: array.shape[axis] // 2})
+
+
+def _labelled(array: Any) -> Any:
+    if find_spec("xarray") is None:
+        raise NotRunError("xarray is not installed")
+    return import_module("xarray").DataArray(array)
 
 
 def _refuse_whole_arrays(result: Any, whole: int) -> None:
@@ -45,8 +53,9 @@ class Dask(Backend):
 
     def program(self, function: Function, call: Call) -> Program:
         def lazily(arrays: Sequence[Any], *_: Any) -> dict[str, list[Any]]:
+            first, *others = (_halved(x, split_axis(x, call)) for x in arrays)
             with dask.config.set(scheduler=_refuse_to_compute):
-                result = function(*(_halved(x, split_axis(x, call)) for x in arrays))
+                result = function(_labelled(first) if self.mode == "xarray" else first, *others)
             if call.split is not None:
                 with np.errstate(all="ignore"):
                     _refuse_whole_arrays(result, arrays[0].size)

@@ -11,6 +11,8 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
+import nanproof
+
 from .._calls import Call
 from .._dtypes import Array
 from .base import (
@@ -85,6 +87,35 @@ def _with_unknown_shapes(program: Program) -> Program:
         return found
 
     return traced
+
+
+def _with_late_sizes(program: Program, call: Call) -> Program:
+    """Pass labels as a column. Cut each size to 1, at which it would broadcast with no error."""
+    graph = _with_unknown_shapes(program)
+
+    def refuses(run: Program, *arguments: Any) -> bool:
+        try:
+            with nanproof.checks("off"):
+                run(*arguments)
+        except (ValueError, tf.errors.InvalidArgumentError):
+            return True
+        return False
+
+    def run(given: Sequence[Any], *others: Any) -> Quantities:
+        arrays = [
+            x[..., None] if name in ("target", "index") and x.dtype.is_integer else x
+            for name, x in zip(call.arrays, given, strict=True)
+        ]
+        found = graph(arrays, *others)
+        for n, (name, array) in enumerate(zip(call.arrays, arrays, strict=True)):
+            for axis in np.flatnonzero(np.greater(array.shape, 1)):
+                cut = [*arrays[:n], tf.gather(array, [0], axis=int(axis)), *arrays[n + 1 :]]
+                if refuses(graph, cut, *others) != refuses(program, cut, *others):
+                    shape = tuple(cut[n].shape)
+                    raise BrokenPromiseError(f"only one of graph and eager takes `{name}` {shape}")
+        return found
+
+    return run
 
 
 def _with_constants(program: Program, *, closed_over: bool) -> Program:
@@ -195,6 +226,8 @@ class TensorFlow(Backend):
         program = _differentiated(function, call)
         if self.mode == "function" and not call.static_shapes:
             return _with_unknown_shapes(program)
+        if self.mode == "late-sizes":
+            return _with_late_sizes(program, call)
         if self.mode in ("function", "xla"):
             jit_compile = self.mode == "xla"
             compiled: Program = tf.function(program, jit_compile=jit_compile, autograph=False)

@@ -19,18 +19,23 @@ def logcumsumexp(
     return [total(end) for end in range(len(x))]
 
 
-def _members(segment_ids: Sequence[int], segment: int, where: Mask) -> list[bool]:
-    return [own == segment and (not where or where[i]) for i, own in enumerate(segment_ids)]
+def _with_excluded_as_padding(segment_ids: Sequence[int], where: Mask) -> list[int]:
+    return [own if not where or where[i] else -1 for i, own in enumerate(segment_ids)]
+
+
+def _members(segment_ids: Sequence[int], segment: int) -> list[bool]:
+    return [own == segment for own in segment_ids]
 
 
 def _by_entry(of_row: Callable[..., list[Number]], padding: Number) -> Callable[..., list[Number]]:
     def definition(
         context: Context, x: Row, segment_ids: Sequence[int], num_segments: int, where: Mask = None
     ) -> list[Number]:
-        rows = [of_row(context, x, _members(segment_ids, s, where)) for s in range(num_segments)]
+        ids = _with_excluded_as_padding(segment_ids, where)
+        rows = {s: of_row(context, x, _members(ids, s)) for s in {*ids} if 0 <= s < num_segments}
         return [
             padding if own < 0 else NAN if own >= num_segments else rows[own][i]
-            for i, own in enumerate(segment_ids)
+            for i, own in enumerate(ids)
         ]
 
     return definition
@@ -42,5 +47,6 @@ segment_softmax, segment_log_softmax = _by_entry(softmax, NOUGHT), _by_entry(log
 def segment_logsumexp(
     context: Context, x: Row, segment_ids: Sequence[int], num_segments: int, where: Mask = None
 ) -> list[Number]:
-    totals = [logsumexp(context, x, _members(segment_ids, s, where)) for s in range(num_segments)]
-    return [*totals[:-1], NAN] if max(segment_ids) >= num_segments else totals
+    ids = _with_excluded_as_padding(segment_ids, where)
+    totals = [logsumexp(context, x, _members(ids, s)) for s in range(num_segments)]
+    return [*totals[:-1], NAN] if max(ids) >= num_segments else totals

@@ -74,6 +74,12 @@ RECORDS = (
                 ("bias",),
             ),
             _of_target(
+                "temperature by row",
+                {**_CHUNKED, "softcap": 3.0, "reduction": "mean"},
+                (_temperatures,),
+                ("temperature",),
+            ),
+            _of_target(
                 "overflow", {**_CHUNKED, "reduction": "mean"}, (inputs.overflows("hidden"),)
             ),
         ),

@@ -1,14 +1,17 @@
 """Check a call's arguments and turn them into arrays of one backend."""
 
+import functools
 import math
 import operator
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
 
 import numpy as np
 
 from nanproof._backends.numpy.backend import NUMPY
 from nanproof._calls.dispatch import backend_of, common_backend
-from nanproof._calls.labels import check_labels
+from nanproof._calls.labels import check_labels, labelled_types
+from nanproof._calls.late_shapes import Findings, LateShape
 from nanproof._core.backend import Backend, is_python_number
 from nanproof._core.dtypes import FLOATS, INTEGERS, LARGEST, promote, working
 from nanproof._core.host import host_array, refuse
@@ -47,13 +50,40 @@ class Arguments:
         self.working = working(self.dtype)
 
     def _adopt_numpy_arrays(self, operands: Mapping[str, ArrayLike]) -> None:
-        """With no framework in the call, NumPy's arrays set the dtype, or else its scalars do."""
-        for kind in (np.ndarray, np.generic):
+        """With no framework in the call, its arrays set the dtype, or else NumPy's scalars do."""
+        for kind in ((np.ndarray, *labelled_types()), np.generic):
             for name, value in operands.items():
                 if isinstance(value, kind):
                     self._native[name] = self.backend.dense(name, host_array(name, value))
             if self._native:
                 return
+
+    def checked_when_run(self, lead: Array, rules: Callable[..., Findings], *more: Any) -> Array:
+        """`lead`, in a graph that fails when it runs unless the shapes obey the `rules`.
+
+        The arguments that are read after this call wait for those checks too.
+        """
+        backend = self.backend
+        if not backend.has_late_sizes or all(
+            backend.same_shape(array, array) for array in self._native.values()
+        ):
+            return lead
+        shapes = functools.cache(self._late_shape)
+        for name, holds, must in list(rules(shapes, LateShape(*backend.late_shape(lead)), *more)):
+            if holds is not True:
+                message = f"`{name}` has the wrong shape: it must {must}."
+                arrays = [lead, *self._native.values()]
+                lead, *guarded = backend.assert_shape(holds, message, self.array(name), arrays)
+                self._native = dict(zip(self._native, guarded, strict=True))
+        return lead
+
+    def _late_shape(self, name: str) -> LateShape | None:
+        if name in self._native:
+            return LateShape(*self.backend.late_shape(self._native[name]))
+        value = self._given.get(name)
+        is_list = isinstance(value, list | tuple) and not any(map(backend_of, value))
+        is_host_array = is_list or hasattr(value, "ndim")
+        return LateShape(host_array(name, value).shape) if is_host_array else None
 
     def native(self, name: str) -> Array | None:
         """An argument as it was given, if it is one of the backend's own arrays."""

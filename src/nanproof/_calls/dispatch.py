@@ -44,13 +44,25 @@ def backend_of(value: object) -> Backend | None:
         from nanproof._backends.tensorflow.backend import TENSORFLOW
 
         return TENSORFLOW
+    if _is_flax_variable(value):  # it answers for its array, but not to every question
+        return None
     from nanproof._backends.array_api import array_api_backend
 
     return array_api_backend(value)
 
 
-def unwrap_keras(name: str, value: ArrayLike) -> ArrayLike:
-    """The framework's own array inside a Keras variable."""
+def _is_flax_variable(value: object) -> bool:
+    nnx = sys.modules.get("flax.nnx")
+    return nnx is not None and isinstance(value, nnx.Variable)
+
+
+def unwrapped(name: str, value: ArrayLike) -> ArrayLike:
+    """The array inside a variable of Keras or Flax, or inside an array of xarray."""
+    if _is_flax_variable(value):
+        return value[...]
+    xarray = sys.modules.get("xarray")
+    if xarray is not None and isinstance(value, xarray.DataArray | xarray.Variable):
+        return value.data
     legacy = sys.modules.get("tf_keras")
     if (
         legacy is not None
@@ -80,7 +92,7 @@ def common_backend(named: Mapping[str, ArrayLike]) -> tuple[Backend, dict[str, A
     for name, given in named.items():
         if given is None or isinstance(given, _HOST_TYPES):
             continue
-        value = unwrap_keras(name, given)
+        value = unwrapped(name, given)
         found = backend_of(value)
         if found is None:
             continue

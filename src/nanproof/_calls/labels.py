@@ -31,15 +31,16 @@ class _Axis(NamedTuple):
         return f"{kind} of `{self.argument}`"
 
 
+def labelled_types() -> tuple[type, ...]:
+    pandas, xarray = sys.modules.get("pandas"), sys.modules.get("xarray")
+    of_pandas = () if pandas is None else (pandas.Series, pandas.DataFrame)
+    return of_pandas if xarray is None else (*of_pandas, xarray.DataArray, xarray.Variable)
+
+
 def check_labels(named: Mapping[str, object]) -> None:
     """Raise a ValueError if two arguments are labelled differently along axes that are paired."""
-    pandas = sys.modules.get("pandas")  # xarray imports it too
-    if pandas is None:
+    if not (kinds := labelled_types()):
         return
-    kinds: tuple[type, ...] = (pandas.Series, pandas.DataFrame)
-    xarray = sys.modules.get("xarray")
-    if xarray is not None:
-        kinds += (xarray.DataArray, xarray.Variable)
     labelled = [name for name, value in named.items() if isinstance(value, kinds)]
     if len(labelled) < 2:
         return

@@ -3,6 +3,7 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from nanproof._calls import late_shapes
 from nanproof._calls.arguments import Arguments, check_axes, plain_operands, plain_options
 from nanproof._core.backend import Backend, is_python_number
 from nanproof._core.dtypes import working
@@ -52,6 +53,7 @@ def over_rows(
         backend, dtype, arrays = given.backend, given.dtype, given.broadcast(*operands)
         shape = backend.shape(arrays[0])
         axes = check_axes(axis, shape)  # type: ignore[assignment]
+        arrays[0] = given.checked_when_run(arrays[0], late_shapes.of_rows, axes)
         arrays += [given.option(name, shape, axes) for name in options]
     dtype = working(dtype) if widen else dtype
     result: ArrayT = map_rows(backend, op, dtype, [*arrays, *numbers], axes, keepdims=keepdims)

@@ -1,15 +1,18 @@
 """The way from a function of segments to its op."""
 
+import math
 from typing import Any
 
 from nanproof._backends.numpy.backend import NUMPY
-from nanproof._calls.arguments import Arguments, check_axis, check_real, check_static, same_shape
+from nanproof._calls import late_shapes
+from nanproof._calls.arguments import Arguments, check_axis, check_integer, check_real, same_shape
 from nanproof._calls.checks import Fault, checked
 from nanproof._core.backend import Backend
 from nanproof._core.dtypes import FLOATS, INTEGERS, working
 from nanproof._core.host import host_array
 from nanproof._core.op import Op, Task
 from nanproof._core.typing import Array, ArrayLike, ArrayT, Input
+from nanproof._formulas.segments import Renumbering, is_past
 
 # Stands for an id that is fractional or huge, and so is past every segment.
 _PAST = 2**31 - 1
@@ -25,11 +28,12 @@ def over_segments(
 ) -> ArrayT:
     """The op takes `x`, the mask, ids that broadcast to `x`, and the number of segments."""
     given = Arguments({"x": x}, segment_ids=segment_ids, num_segments=num_segments, where=where)
-    backend, scores = given.backend, given.floats("x")
+    backend, xp, scores = given.backend, given.backend.xp, given.floats("x")
     shape = backend.shape(scores)
     if shape == ():
         raise ValueError("`x` is 0-d; it needs an axis for `segment_ids` to divide.")
     axis = check_axis(axis, shape)
+    scores = given.checked_when_run(scores, late_shapes.of_segments, axis)
     own, dtype = given.form("segment_ids")
     check_real("segment_ids", dtype)
     wanted = (None if shape is None else shape[axis],)
@@ -45,22 +49,54 @@ def over_segments(
         host_array("segment_ids", segment_ids) if reader is NUMPY else given.array("segment_ids")
     )
     ids = _as_ids(reader, shown)
-    count = _inferred(reader, ids) if num_segments is None else _count(given, num_segments)
-    placed = ids if reader is backend else backend.from_host("segment_ids", ids, None, scores)
-    placed = backend.xp.reshape(placed, (-1, *[1] * (-axis - 1)))
-    task = Task(op, given.dtype, axis, options=(count,), width=count)
-    result = backend.run(task, [scores, given.mask(shape), placed])
+    mask, by_entry = given.mask(shape), (-1, *[1] * (-axis - 1))
+
+    def placed(ids: Array) -> Array:
+        if reader is not backend:
+            ids = backend.from_host("segment_ids", ids, None, scores)
+        return xp.reshape(ids, by_entry)
+
+    def run(ids: Array, count: Any) -> Array:
+        task = Task(op, given.dtype, axis, options=(count,), width=count)
+        return backend.run(task, [scores, mask, ids])
+
+    index = placed(ids)
+    if num_segments is not None:
+        count = _count(given, num_segments)
+    elif mask is None or op.kind == "row":  # spare segments change nothing
+        count = _inferred(reader, ids)
+    else:
+        count = _inferred(backend, xp.where(mask, index, -1))
+    if not _is_sparse(count, wanted[0] if own is None else own[0]):
+        result = run(index, count)
+    elif op.kind == "row":
+        renumbered = Renumbering(reader, reader.flatten(ids), count)
+        result = run(placed(renumbered.ids), renumbered.count)
+    else:
+        renumbered = Renumbering(backend, backend.flatten(index), count)
+        totals = run(xp.reshape(renumbered.ids, by_entry), renumbered.count)
+        totals = renumbered.spread(backend.to_last(totals, axis), -math.inf)
+        result = backend.contiguous(backend.move_axis(totals, -1, axis))
 
     def faults() -> list[Fault]:
-        below = f" below num_segments ({count})" if isinstance(count, int) else ""
-        cause = f"an id must be a whole number{below}, or negative for padding"
-        return [Fault("segment_ids", cause, backend.flatten(placed) >= count, shown)]
+        past = backend.to_last(is_past(mask, index, count), axis)
+        # To print the number would make torch.compile fix it.
+        number = "" if symptom() is None else f" ({count})"
+        cause = f"an id must be a whole number below num_segments{number}, or negative for padding"
+        others = tuple(range(len(backend.shape(past) or ()) - 1))
+        return [Fault("segment_ids", cause, xp.any(past, axis=others), shown)]
 
     def symptom() -> bool | None:
-        return backend.truth(backend.xp.any(placed >= count))
+        seen = backend.truth(xp.any(index >= count))
+        return seen and backend.truth(xp.any(is_past(mask, index, count)))
 
     finished: ArrayT = backend.finish(checked(backend, result, symptom, faults))
     return finished
+
+
+def _is_sparse(count: Any, length: int | None) -> bool:
+    """Whether so many segments may be empty that it pays to sort the ids, and leave those out."""
+    return length != 0 and (not isinstance(count, int) or count > 4 * (length or 0) + 1024)
 
 
 def _as_ids(backend: Backend, ids: Array) -> Array:
@@ -79,18 +115,23 @@ def _inferred(backend: Backend, ids: Array) -> int:
     xp = backend.xp
     if backend.truth(xp.any(ids >= 0)) is None:
         raise ValueError(
-            "`num_segments` is None, but compiled code cannot look at the ids; pass their number."
+            "`num_segments` is None, but compiled code cannot look at the ids or at `where`; "
+            "pass the number."
         )
-    return int(xp.max(xp.where((ids >= 0) & (ids < _PAST), ids, -1))) + 1 if ids.shape[0] else 0
+    return (
+        int(xp.max(xp.where((ids >= 0) & (ids < _PAST), ids, -1))) + 1
+        if math.prod(ids.shape)
+        else 0
+    )
 
 
 def _count(given: Arguments, num_segments: ArrayLike) -> Any:
     """An int; or a scalar array, in a graph whose sizes need not be known before it runs."""
     backend, array = given.backend, given.native("num_segments")
     if array is None or backend.shape(array) or backend.dtype_of(array) not in INTEGERS:
-        return check_static("num_segments", num_segments, 0, _PAST - 1)
+        return check_integer("num_segments", num_segments, 0, _PAST - 1)
     if backend.truth(array >= 0) is not None:
-        return check_static("num_segments", int(array), 0, _PAST - 1)
+        return check_integer("num_segments", int(array), 0, _PAST - 1)
     if backend.name != "tensorflow":
         raise TypeError("`num_segments` is traced, but it sets a size; pass a Python integer.")
     return backend.cast(array, backend.index_dtype())

@@ -26,6 +26,8 @@ class Backend:
     xp: Namespace
     # Holds 32 random bits.
     word_dtype = "uint32"
+    # Whether a graph may learn a size only when it runs.
+    has_late_sizes = False
     # The fastest first.
     routes: Sequence[FastRoute] = ()
     # Routes to the framework's own operations.
@@ -113,6 +115,10 @@ class Backend:
         dtype = working(task.dtype) if isinstance(value, float) else self.index_dtype()
         return self.from_host("", value, dtype, like)
 
+    def nearest_integer(self, value: float, like: Array) -> ArrayLike:
+        """A Python number rounded, with ties to even, as a number or a 0-d array of a task."""
+        return round(value)
+
     def apply(self, op: Op, *arguments: Any) -> Array:
         """An op as one step of a formula. A backend may use one of the op's other forms."""
         return op.formula(self, *arguments)
@@ -158,6 +164,16 @@ class Backend:
     def sizes(self, array: Array) -> Sequence[Any]:
         """The shape, with a scalar array for each size that is not known before running."""
         return tuple(array.shape)
+
+    def late_shape(self, array: Array) -> tuple[Sequence[Any], Any]:
+        """The sizes and the rank. If that is unknown, they start with 1s for axes that may lack."""
+        return self.sizes(array), len(self.sizes(array))
+
+    def assert_shape(
+        self, flag: Any, message: str, shown: Array, arrays: list[Array]
+    ) -> list[Array]:
+        """`arrays`, in a graph that fails before it uses any where `flag` is false."""
+        raise NotImplementedError
 
     def length(self, array: Array) -> Any:
         """The size of the last axis."""

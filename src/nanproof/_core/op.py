@@ -24,6 +24,7 @@ class Op:
     composite : whether all its work on whole rows is done by other ops, which it applies
     planner : what plans the launches of an op whose kernels are not derived; given the incoming
         gradient too, those of the first array's gradient
+    sized : whether its first option is the task's `width`, which may change from step to step
     native : given a backend, its route to the framework's own fused operation, if it has one
     """
 
@@ -37,12 +38,13 @@ class Op:
         lean_form: Any = None,
         composite: bool = False,
         planner: Callable[..., Any] | None = None,
+        sized: bool = False,
         native: Callable[[Any], Callable[..., Any] | None] | None = None,
     ) -> None:
         self.formula, self.kind = formula, kind
         self.closed_form, self.in_graphs, self.lean_form = closed_form, in_graphs, lean_form
         self.composite, self.planner, self.native = composite, planner, native
-        self.has_kernel = kind != "other"
+        self.sized, self.has_kernel = sized, kind != "other"
         # For people to read, and for a compiled program to find the op again.
         self.name = formula.__name__.lstrip("_")
         self.path = f"{formula.__module__}:{formula.__name__}"

@@ -16,6 +16,8 @@ from nanproof._formulas.guards import masked
 
 EMPTY = "an array is empty"
 ROW_FIELDS = ("hidden", "index", "counts", "temperature", "shares")
+# Arrays, though most are given as numbers, so that a new value compiles nothing anew.
+SCALAR_FIELDS = ("smoothing", "softcap")
 
 _FEWEST_ROWS, _MOST_ROWS, _FEWEST_ENTRIES = 128, 1024, 2**22
 
@@ -27,6 +29,7 @@ class Layer(NamedTuple):
     weight: Array  # in the dtype of `hidden`
     bias: Array | None
     smoothing: Array | None
+    softcap: Array | None
     index: Array
     counts: Array | None  # false in a row that is left out, whose scores are 0
     temperature: Array | None
@@ -46,8 +49,6 @@ class Layer(NamedTuple):
 class Settings(NamedTuple):
     """An output layer's options."""
 
-    softcap: float | None
-    smoothing: float  # unless the layer has an array for it
     entropy: bool
     chunk_size: int | None
     may_wait: bool  # for the device, to learn which rows count

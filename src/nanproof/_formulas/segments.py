@@ -13,6 +13,41 @@ _LONGEST = 2**31 - 1
 _SLACK = 2.0**-18
 
 
+def is_past(mask: Array | None, ids: Array, count: Any) -> Array:
+    """True at an entry that is not excluded, and whose id is too large."""
+    return ids >= count if mask is None else (ids >= count) & mask
+
+
+class Renumbering:
+    """Numbers the segments that have entries below the number of entries, in their order.
+
+    Attributes
+    ----------
+    ids : the new ids. Padding stays negative, and an id that was too large still is.
+    count : the number of entries
+    """
+
+    def __init__(self, backend: Backend, ids: Array, count: Any) -> None:
+        xp, self._backend, self._old_count = backend.xp, backend, count
+        self.count = backend.length(ids)
+        if not isinstance(self.count, int):
+            self.count = backend.cast(self.count, backend.dtype_of(ids))
+        inside = xp.where(ids >= count, count - 1, ids)
+        self._sorted = xp.sort(inside)
+        # The last of equal ids has their number, so the last segment stays the last.
+        new = xp.searchsorted(self._sorted, inside, side="right") - 1
+        new = backend.cast(new, backend.dtype_of(ids))
+        self.ids = xp.where(ids >= count, self.count, xp.where(ids < 0, ids, new))
+
+    def spread(self, values: Array, fill: float) -> Array:
+        """Rows with a value for each old segment, from rows with one for each new."""
+        backend, xp, old, count = self._backend, self._backend.xp, self._sorted, self._old_count
+        following = xp.concat([old[1:], old[-1:] + 1], axis=0)
+        places = xp.where((old >= 0) & (old < following), old, count)
+        is_used = backend.scatter_sum(backend.cast(places >= 0, "float32"), places, count + 1) > 0
+        return xp.where(is_used, backend.scatter_sum(values, places, count + 1), fill)[..., :count]
+
+
 class Segments:
     """Has `RowOperations`, whose results stand at every entry of their segment.
 

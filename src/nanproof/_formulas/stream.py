@@ -9,7 +9,7 @@ from typing import TypeAlias
 from nanproof._core.backend import Backend
 from nanproof._core.draws import EXHAUSTED, FAN_OUT, WORD_PAIRS
 from nanproof._core.threefry import threefry
-from nanproof._core.typing import Array
+from nanproof._core.typing import Array, ArrayLike
 
 Key: TypeAlias = tuple[Array, Array]
 
@@ -105,7 +105,12 @@ def race(backend: Backend, scores: Array, noise: Array, live: Array, draw: Array
     return xp.where(draw < alive, backend.take(order, winners), EXHAUSTED)
 
 
-def kept_by_dropout(backend: Backend, key: Key, rate: float, like: Array) -> Array:
+def dropout_numbers(backend: Backend, rate: float, like: Array) -> tuple[ArrayLike, float]:
+    """The least 16 bits that keep an entry, and what a kept entry is multiplied by."""
+    return backend.nearest_integer(rate * 2**16, like), 1 / (1 - rate) if rate < 1 else 0.0
+
+
+def kept_by_dropout(backend: Backend, key: Key, least: Array, like: Array) -> Array:
     """True for each entry of `like` that stays. A counter serves four, with 16 bits each."""
     xp, length = backend.xp, backend.length(like)
     totals = backend.sum(backend.stop_gradient(like))
@@ -115,7 +120,7 @@ def kept_by_dropout(backend: Backend, key: Key, rate: float, like: Array) -> Arr
         backend, key, backend.arange(rows, like)[:, None], backend.arange(counters, like)
     )
     halves = [half for word in words for half in (word & 0xFFFF, xp.bitwise_right_shift(word, 16))]
-    kept = [backend.cast(half, "int32") >= round(rate * 2**16) for half in halves]
+    kept = [backend.cast(half, "int32") >= backend.cast(least, "int32") for half in halves]
     return backend.reshape_like(
         xp.reshape(xp.stack(kept, axis=-1), (rows, 4 * counters))[:, :length], like
     )

@@ -3,6 +3,7 @@
 import math
 from typing import Literal, TypeAlias, overload
 
+from nanproof._calls import late_shapes
 from nanproof._calls.arguments import (
     Arguments,
     broadcast_shape,
@@ -20,7 +21,7 @@ from nanproof._core.op import Task, op
 from nanproof._core.typing import Array, ArrayLike, ArrayT, MixedInput, Shape
 from nanproof._formulas.guards import stop_at_infinity, zero_unless_nan
 from nanproof._formulas.overflow import nan_where
-from nanproof._formulas.stream import kept_by_dropout
+from nanproof._formulas.stream import dropout_numbers, kept_by_dropout
 from nanproof._formulas.visibility import visible_keys, with_query_heads, without_unseen
 from nanproof._functions.seeds import seed_key
 from nanproof._functions.softmax import _strict_softmax
@@ -135,7 +136,9 @@ def attention(
         {"query": query, "key": key, "value": value}, where=where, bias=bias, scale=scale, seed=seed
     )
     backend = given.backend
-    q, k, v = given.floats("query"), given.floats("key"), given.floats("value")
+    is_square = not isinstance(causal, str) and check_flag("causal", causal)
+    q = given.checked_when_run(given.floats("query"), late_shapes.of_attention, is_square)
+    k, v = given.floats("key"), given.floats("value")
     shape = _scores_shape(backend.shape(q), backend.shape(k), backend.shape(v))
     offsets = given.optional_floats("bias")
     factor = None if scale is None else given.number_or_floats("scale")
@@ -148,9 +151,11 @@ def attention(
     if is_number(scale) and not -math.inf < scale < math.inf:
         raise ValueError(f"`scale` must be finite, got {scale}.")
     rate = check_number("dropout", dropout, 0, 1)
-    options = (_diagonal(causal, shape), check_flag("return_weights", return_weights), rate)
+    options = (_diagonal(causal, shape), check_flag("return_weights", return_weights))
     arrays = [q, k, v, given.mask(shape), offsets, factor]
-    arrays += seed_key(given, seed, q) if rate else [None, None]
+    arrays += (
+        [*seed_key(given, seed, q), *dropout_numbers(backend, rate, q)] if rate else [None] * 4
+    )
     return backend.run(Task(_attention, given.dtype, options=options), arrays)
 
 
@@ -212,9 +217,10 @@ def _attention(
     scale: Array | None,
     key_0: Array | None,
     key_1: Array | None,
+    least_kept: Array | None,
+    kept_scale: Array | None,
     diagonal: str | None,
     return_weights: bool,
-    dropout: float,
 ) -> Array:
     xp = backend.xp
     k, v = with_query_heads(backend, k, q), with_query_heads(backend, v, q)
@@ -232,12 +238,8 @@ def _attention(
     if visible is not None:
         scores, visible = backend.broadcast_pair(scores, visible)
     weights = over_rows(_strict_softmax, {"x": scores}, -1, where=visible, temperature=1.0)
-    if dropout:
-        kept = kept_by_dropout(backend, (key_0, key_1), dropout, weights)
-        weights = xp.where(
-            kept,
-            weights * (1 / (1 - dropout) if dropout < 1 else 0.0),
-            zero_unless_nan(backend, weights),
-        )
+    if least_kept is not None:
+        kept = kept_by_dropout(backend, (key_0, key_1), least_kept, weights)
+        weights = xp.where(kept, weights * kept_scale, zero_unless_nan(backend, weights))
     output = stop_at_infinity(backend, backend.matmul(weights, v))
     return (output, weights) if return_weights else output

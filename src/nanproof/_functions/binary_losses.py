@@ -1,5 +1,6 @@
 """Losses in which each entry is a yes or a no of its own."""
 
+from nanproof._calls import late_shapes
 from nanproof._calls.arguments import Arguments, check_choice, plain_operands, plain_options
 from nanproof._calls.checks import Fault, checked
 from nanproof._calls.dispatch import public
@@ -77,7 +78,8 @@ def sigmoid_cross_entropy(
             {"logits": logits, "target": target}, sample_weight=sample_weight, **options
         )
         backend, dtype = given.backend, given.dtype
-        x, probs = given.floats("logits"), given.floats("target")
+        x = given.checked_when_run(given.floats("logits"), late_shapes.of_binary_loss)
+        probs = given.floats("target")
         targets.check_fits_loss("target", backend.shape(probs), backend.shape(x))
         weight = targets.checked_sample_weight(given, backend.shape(x))
         settings = [given.option(name, backend.shape(x), None) for name in options]

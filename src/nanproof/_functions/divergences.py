@@ -2,6 +2,7 @@
 
 import math
 
+from nanproof._calls import late_shapes
 from nanproof._calls.arguments import Arguments, check_flag, check_number, plain_operands
 from nanproof._calls.dispatch import public
 from nanproof._calls.rows import over_rows
@@ -270,6 +271,7 @@ def kl_estimate(
     else:
         given = Arguments({"log_p": log_p, "log_q": log_q}, where=where)
         backend, dtype, arrays = given.backend, given.dtype, given.broadcast("log_p", "log_q")
+        arrays[0] = given.checked_when_run(arrays[0], late_shapes.of_rows, ())
         arrays.append(given.mask(backend.shape(arrays[0])))
     result: ArrayT = backend.finish(backend.run(Task(_kl_estimate, working(dtype)), arrays))
     return result

@@ -84,7 +84,7 @@ def unit_of(base: float | None) -> float | None:
         return None
     if check_number("base", base, 0, LARGEST["float64"]) in (0, 1):
         raise ValueError(f"`base` must be positive and not 1, got {base}.")
-    return 1 / math.log(base)
+    return 1 / (math.log2(base) * math.log(2))  # torch.compile would fix the argument of `log`
 
 
 def in_units(backend: Backend, nats: Array, unit: Array | None) -> Array:

@@ -4,6 +4,7 @@ import math
 
 import numpy as np
 
+from nanproof._calls import late_shapes
 from nanproof._calls.arguments import (
     Arguments,
     check_axis,
@@ -86,6 +87,7 @@ def filter_logits(
         given = Arguments({"logits": logits}, where=where, temperature=temperature, **filters)
         backend, dtype, x = given.backend, given.dtype, given.floats("logits")
         axis = check_axis(axis, given.shape(x))
+        x = given.checked_when_run(x, late_shapes.of_rows, (axis,))
         options = checked_options(given, x, axis, filters)
     result: ArrayT = backend.finish(filtered(backend, x, axis, options, dtype))
     return result

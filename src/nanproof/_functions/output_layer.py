@@ -5,6 +5,7 @@ from collections.abc import Callable
 from typing import Literal, overload
 
 from nanproof._backends.numpy.backend import NUMPY
+from nanproof._calls import late_shapes
 from nanproof._calls.arguments import (
     Arguments,
     check_choice,
@@ -39,6 +40,7 @@ def linear_cross_entropy(
     *,
     bias: ArrayLike = None,
     softcap: float | None = None,
+    temperature: ArrayLike = 1.0,
     ignore_index: int | None = -100,
     sample_weight: ArrayLike = None,
     label_smoothing: ArrayLike = 0.0,
@@ -62,6 +64,8 @@ def linear_cross_entropy(
         class costs `+inf`, with gradient 0.
     softcap : float, optional
         Positive. The logits become ``softcap * tanh(logits / softcap)``; excluded classes stay so.
+    temperature : number or array_like of shape (..., 1)
+        At least 0, and divides the logits after `softcap`.
     ignore_index, sample_weight, label_smoothing, reduction
         The label of rows to exclude, one weight a row, the share of the target that is spread over
         the live classes, and "mean", "sum" or "none". `cross_entropy` gives the details.
@@ -94,22 +98,20 @@ def linear_cross_entropy(
     """
     check_choice("reduction", reduction, REDUCTIONS)
     options = {"bias": bias, "sample_weight": sample_weight, "label_smoothing": label_smoothing}
-    given = Arguments({"hidden": hidden, "weight": weight}, target=target, **options)
+    given = Arguments(
+        {"hidden": hidden, "weight": weight}, target=target, temperature=temperature, **options
+    )
     call = _LayerCall(given, softcap, chunk_size)
     backend, xp = given.backend, given.backend.xp
     weights = checked_sample_weight(given, call.rows)
     ignored, layer = call.layer("target", target, ignore_index, weights)
-    settings, smoothing = call.settings, given.scalar("label_smoothing")
-    if is_python_number(smoothing):
-        settings = settings._replace(smoothing=smoothing)
-    else:
-        layer = layer._replace(smoothing=smoothing)
+    layer = layer._replace(smoothing=call.as_array(given.scalar("label_smoothing")))
     if reduction != "none":
         shares = backend.cast(layer.counts, given.working)
         if weights is not None:
             shares = xp.where(layer.counts, backend.stop_gradient(weights)[..., None], shares)
         layer = layer._replace(shares=shares)
-    losses = call.scores(_linear_cross_entropy, layer, settings)
+    losses = call.scores(_linear_cross_entropy, layer, call.settings)
     # Each row is now a loss over one class, so the weights and the mean need no second definition.
     only_class = -backend.cast(ignored, backend.index_dtype())
     loss: ArrayT = nll_loss(
@@ -181,11 +183,10 @@ def linear_log_prob(
     weight : array_like, shape (classes, features)
     index : array_like, shape (...)
         A class for each row.
-    bias, softcap, chunk_size
-        One offset a class, where `-inf` excludes it; a bound on the logits, by `tanh`; and the most
-        rows whose logits exist at once. `linear_cross_entropy` gives the details, and the errors.
-    temperature : number or array_like of shape (..., 1)
-        At least 0, and divides the logits after `softcap`.
+    bias, softcap, temperature, chunk_size
+        One offset a class, where `-inf` excludes it; a bound on the logits, by `tanh`; what divides
+        them after that; and the most rows whose logits exist at once. `linear_cross_entropy` gives
+        the details, and the errors.
     ignore_index : int or None
         Rows with this index are excluded.
     return_entropy : bool
@@ -216,11 +217,6 @@ def linear_log_prob(
     )
     call = _LayerCall(given, softcap, chunk_size)
     backend, (_, layer) = given.backend, call.layer("index", index, ignore_index)
-    divisor = given.temperature((*call.rows, 1), (-1,))
-    if divisor is not None:
-        if is_python_number(divisor):
-            divisor = backend.from_host("temperature", divisor, given.working, layer.hidden)
-        layer = layer._replace(temperature=backend.xp.where(layer.counts, divisor, 1.0))
     scores = call.scores(_linear_log_prob, layer, call.settings._replace(entropy=entropy))
     log_probs = backend.finish(scores[..., 0])
     return (log_probs, backend.finish(scores[..., 1])) if entropy else log_probs
@@ -231,8 +227,8 @@ class _LayerCall:
 
     def __init__(self, given: Arguments, softcap: float | None, chunk_size: int | None) -> None:
         self._given, self._backend = given, given.backend
-        self._hidden, self._weight = given.floats("hidden"), given.floats("weight")
-        self._bias = given.optional_floats("bias")
+        self._hidden = given.checked_when_run(given.floats("hidden"), late_shapes.of_output_layer)
+        self._weight, self._bias = given.floats("weight"), given.optional_floats("bias")
         shape, own = given.shape(self._hidden), given.shape(self._weight)
         if not shape or own is None or len(own) != 2 or not same_size(shape[-1], own[1]):
             raise ValueError(
@@ -254,7 +250,12 @@ class _LayerCall:
                 raise ValueError(f"`softcap` must be positive and finite, or None; got {softcap}.")
             softcap = check_number("softcap", softcap, 0, highest)
         size = None if chunk_size is None else check_integer("chunk_size", chunk_size, 1)
-        self.settings = Settings(softcap, 0.0, False, size, may_wait())
+        self._softcap, self.settings = self.as_array(softcap), Settings(False, size, may_wait())
+
+    def as_array(self, option: ArrayLike) -> Array | None:
+        if not is_python_number(option):
+            return option
+        return self._backend.from_host("", option, self._given.working, self._hidden)
 
     def _labels(
         self, name: str, labels: ArrayLike, ignore_index: int | None
@@ -307,7 +308,11 @@ class _LayerCall:
         dtype = backend.product_dtype(self._given.dtype, self._hidden)
         hidden, weight = backend.cast(self._hidden, dtype), backend.cast(self._weight, dtype)
         index, counts = xp.where(counts, index, 0)[..., None], counts[..., None]
-        return ignored, Layer(hidden, weight, self._bias, None, index, counts, None, None)
+        divisor = self.as_array(self._given.temperature((*self.rows, 1), (-1,)))
+        divisor = None if divisor is None else xp.where(counts, divisor, 1.0)
+        return ignored, Layer(
+            hidden, weight, self._bias, None, self._softcap, index, counts, divisor, None
+        )
 
     def scores(self, op: LayerOp, layer: Layer, settings: Settings) -> Array:
         """Each row's scores, along a last axis; NaN for a bad label."""
@@ -318,20 +323,22 @@ class _LayerCall:
         return backend.xp.where(self._invalid, math.nan, scores if self.rows else scores[0, ...])
 
 
-def _logits(
-    backend: Backend, products: Array, layer: Layer, softcap: float | None
-) -> tuple[Array, Array | None]:
+def _logits(backend: Backend, products: Array, layer: Layer) -> tuple[Array, Array | None]:
     """The logits, and a mask of those that exist."""
     xp, logits, mask = backend.xp, products, layer.counts
     if layer.bias is not None:
         live = xp.not_equal(layer.bias, -math.inf)
         logits, mask = products + layer.bias, live if mask is None else mask & live
-    if softcap is not None:
+    if layer.softcap is not None:
         logits = logits if mask is None else xp.where(mask, logits, 0.0)
         # The cap would make an overflow finite.
         logits = nan_where(backend, xp.equal(logits, math.inf), logits)
-        logits = softcap * xp.tanh(logits / softcap)
+        logits = layer.softcap * xp.tanh(logits / layer.softcap)
     return logits, mask
+
+
+def _temperature(layer: Layer) -> ArrayLike:
+    return 1.0 if layer.temperature is None else layer.temperature
 
 
 def _of_the_class(
@@ -356,16 +363,15 @@ def _of_the_class(
 def _linear_cross_entropy(
     backend: Backend, products: Array, layer: Layer, settings: Settings
 ) -> Array:
-    logits, mask = _logits(backend, products, layer, settings.softcap)
-    smoothing = settings.smoothing if layer.smoothing is None else layer.smoothing
-    options = {"where": mask, "label_smoothing": smoothing, "reduction": "none"}
+    logits, mask = _logits(backend, products, layer)
+    options = {"where": mask, "temperature": _temperature(layer), "reduction": "none"}
+    options["label_smoothing"] = 0.0 if layer.smoothing is None else layer.smoothing
     return _of_the_class(backend, cross_entropy, logits, layer, math.inf, **options)
 
 
 @LayerOp
 def _linear_log_prob(backend: Backend, products: Array, layer: Layer, settings: Settings) -> Array:
-    logits, mask = _logits(backend, products, layer, settings.softcap)
-    temperature = 1.0 if layer.temperature is None else layer.temperature
+    (logits, mask), temperature = _logits(backend, products, layer), _temperature(layer)
     scores = _of_the_class(
         backend, log_prob, logits, layer, -math.inf, where=mask, temperature=temperature
     )

@@ -5,6 +5,7 @@ from collections.abc import Callable
 
 import numpy as np
 
+from nanproof._calls import late_shapes
 from nanproof._calls.arguments import (
     Arguments,
     broadcast_shape,
@@ -84,7 +85,8 @@ def nan_to_num(
         (backend, dtype), array = plain, x
     else:
         given = Arguments({"x": x}, **fills)
-        backend, dtype, array = given.backend, given.dtype, given.floats("x")
+        backend, dtype = given.backend, given.dtype
+        array = given.checked_when_run(given.floats("x"), late_shapes.of_rows, ())
         for name, fill in fills.items():
             if fill is not None or name == "nan":
                 fills[name] = given.number_or_floats(name)

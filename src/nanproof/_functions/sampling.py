@@ -3,7 +3,8 @@
 import math
 from typing import Literal, NamedTuple, TypedDict, Unpack, overload
 
-from nanproof._calls.arguments import Arguments, check_axis, check_flag, check_integer, check_static
+from nanproof._calls import late_shapes
+from nanproof._calls.arguments import Arguments, check_axis, check_flag, check_integer
 from nanproof._calls.checks import Fault, checked
 from nanproof._calls.dispatch import public
 from nanproof._core.backend import Backend, is_python_number
@@ -141,6 +142,7 @@ def sample(
     )
     x, wants_log_probs = given.floats("logits"), check_flag("return_log_probs", return_log_probs)
     axis = check_axis(axis, given.shape(x))
+    x = given.checked_when_run(x, late_shapes.of_rows, (axis,))
     options = checked_options(given, x, axis, filters)
     request = _Request(seed, step, num_samples, replacement, on_invalid)
     draws = _draw(given, "logits", [x, *options], axis, request)
@@ -184,7 +186,9 @@ def sample_probs(
     """
     given = Arguments({"probs": probs}, seed=seed, step=step)
     p, request = given.floats("probs"), _Request(seed, step, num_samples, replacement, on_invalid)
-    draws = _draw(given, "probs", [p, *[None] * 5], check_axis(axis, given.shape(p)), request)
+    axis = check_axis(axis, given.shape(p))
+    p = given.checked_when_run(p, late_shapes.of_rows, (axis,))
+    draws = _draw(given, "probs", [p, *[None] * 5], axis, request)
     result: ArrayT = request.filled(given.backend, draws)
     return result
 
@@ -213,7 +217,7 @@ def _draw(
     """The draws along a last axis, with a negative code for each that is invalid."""
     backend, xp, are_probs = given.backend, given.backend.xp, name == "probs"
     seed, step, num_samples, replacement, on_invalid = request
-    count = 1 if num_samples is None else check_static("num_samples", num_samples, 0, MAX_DRAWS)
+    count = 1 if num_samples is None else check_integer("num_samples", num_samples, 0, MAX_DRAWS)
     if not isinstance(on_invalid, str):
         check_integer("on_invalid", on_invalid, -(2**31), 2**31 - 1)
     elif on_invalid != "raise":
@@ -277,7 +281,7 @@ def _log_probs(
     return xp.where(xp.equal(draws, HAS_NAN), math.nan, xp.where(draws < 0, -math.inf, drawn))
 
 
-@op("reduction", planner=plan_draws)
+@op("reduction", planner=plan_draws, sized=True)
 def _sample(
     backend: Backend,
     scores: Array,

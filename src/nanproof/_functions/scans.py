@@ -2,6 +2,7 @@
 
 import math
 
+from nanproof._calls import late_shapes
 from nanproof._calls.arguments import Arguments, check_axis, check_flag
 from nanproof._calls.dispatch import public
 from nanproof._core.backend import Backend
@@ -42,7 +43,8 @@ def logcumsumexp(
     array([      -inf, -1000.    ,  -999.3069,  1000.    ])
     """
     given = Arguments({"x": x}, where=where)
-    backend, logs = given.backend, given.floats("x")
+    backend = given.backend
+    logs = given.checked_when_run(given.floats("x"), late_shapes.of_rows, ())
     shape = backend.shape(logs)
     options = (check_flag("reverse", reverse),)
     task = Task(_logcumsumexp, given.dtype, check_axis(axis, shape), options=options)

@@ -13,7 +13,7 @@ from nanproof._core.backend import Backend
 from nanproof._core.op import op
 from nanproof._core.typing import Array, ArrayLike, ArrayT, Input
 from nanproof._formulas.categorical import Categorical
-from nanproof._formulas.segments import Segments
+from nanproof._formulas.segments import Segments, is_past
 from nanproof._functions.softmax import _log_softmax, _logsumexp, _softmax
 from nanproof._kernels.cpu.segmenting import plan_segments
 
@@ -23,8 +23,10 @@ def _kept(mask: Array | None, ids: Array, count: Any) -> Array:
     return inside if mask is None else inside & mask
 
 
-def _nan_if_past(backend: Backend, result: Array, ids: Array, count: Any) -> Array:
-    return backend.xp.where(ids >= count, math.nan, result)
+def _nan_if_past(
+    backend: Backend, result: Array, mask: Array | None, ids: Array, count: Any
+) -> Array:
+    return backend.xp.where(is_past(mask, ids, count), math.nan, result)
 
 
 def _categorical(
@@ -53,11 +55,12 @@ def segment_softmax(
         One for each entry along `axis`, in any order. A negative one marks padding, which is
         excluded.
     num_segments : int, optional
-        By default one more than the largest id. Compiled code needs it.
+        By default one more than the largest id that is not excluded. Compiled code needs it.
     axis : int
         The axis that the ids divide: the first, as a graph's edges are.
     where : array_like of bool, optional
-        Broadcasts to `x`. An entry where it is false is excluded, and may hold anything.
+        Broadcasts to `x`. An entry where it is false is excluded, and may hold anything and have
+        any id.
 
     Returns
     -------
@@ -80,15 +83,16 @@ def segment_softmax(
 
 @op("row")
 def _softmax_of_one(backend: Backend, x: Array, mask: Array | None, ids: Array) -> Array:
-    return _nan_if_past(backend, backend.apply(_softmax, x, _kept(mask, ids, 1), None), ids, 1)
+    probs = backend.apply(_softmax, x, _kept(mask, ids, 1), None)
+    return _nan_if_past(backend, probs, mask, ids, 1)
 
 
-@op("row", planner=functools.partial(plan_segments, _softmax_of_one))
+@op("row", planner=functools.partial(plan_segments, _softmax_of_one), sized=True)
 def _segment_softmax(
     backend: Backend, x: Array, mask: Array | None, ids: Array, count: Any
 ) -> Array:
     rows = _categorical(backend, x, mask, ids, count)
-    return _nan_if_past(backend, rows.loud_limit(rows.probs()), ids, count)
+    return _nan_if_past(backend, rows.loud_limit(rows.probs()), mask, ids, count)
 
 
 @public
@@ -111,11 +115,12 @@ def segment_log_softmax(
         One for each entry along `axis`, in any order. A negative one marks padding, which is
         excluded.
     num_segments : int, optional
-        By default one more than the largest id. Compiled code needs it.
+        By default one more than the largest id that is not excluded. Compiled code needs it.
     axis : int
         The axis that the ids divide: the first, as a graph's edges are.
     where : array_like of bool, optional
-        Broadcasts to `x`. An entry where it is false is excluded, and may hold anything.
+        Broadcasts to `x`. An entry where it is false is excluded, and may hold anything and have
+        any id.
 
     Returns
     -------
@@ -138,15 +143,16 @@ def segment_log_softmax(
 
 @op("row")
 def _log_softmax_of_one(backend: Backend, x: Array, mask: Array | None, ids: Array) -> Array:
-    return _nan_if_past(backend, backend.apply(_log_softmax, x, _kept(mask, ids, 1), None), ids, 1)
+    log_probs = backend.apply(_log_softmax, x, _kept(mask, ids, 1), None)
+    return _nan_if_past(backend, log_probs, mask, ids, 1)
 
 
-@op("row", planner=functools.partial(plan_segments, _log_softmax_of_one))
+@op("row", planner=functools.partial(plan_segments, _log_softmax_of_one), sized=True)
 def _segment_log_softmax(
     backend: Backend, x: Array, mask: Array | None, ids: Array, count: Any
 ) -> Array:
     rows = _categorical(backend, x, mask, ids, count)
-    return _nan_if_past(backend, rows.loud_limit(rows.log_probs()), ids, count)
+    return _nan_if_past(backend, rows.loud_limit(rows.log_probs()), mask, ids, count)
 
 
 @public
@@ -169,11 +175,12 @@ def segment_logsumexp(
         One for each entry along `axis`, in any order. A negative one marks padding, which is
         excluded.
     num_segments : int, optional
-        By default one more than the largest id. Compiled code needs it.
+        By default one more than the largest id that is not excluded. Compiled code needs it.
     axis : int
         The axis that the ids divide: the first, as a graph's edges are.
     where : array_like of bool, optional
-        Broadcasts to `x`. An entry where it is false is excluded, and may hold anything.
+        Broadcasts to `x`. An entry where it is false is excluded, and may hold anything and have
+        any id.
 
     Returns
     -------
@@ -199,7 +206,7 @@ def _logsumexp_of_one(backend: Backend, x: Array, mask: Array | None, ids: Array
     return backend.apply(_logsumexp, *_with_bad_ids_as_nan(backend, x, mask, ids, 1))
 
 
-@op("reduction", planner=functools.partial(plan_segments, _logsumexp_of_one))
+@op("reduction", planner=functools.partial(plan_segments, _logsumexp_of_one), sized=True)
 def _segment_logsumexp(
     backend: Backend, x: Array, mask: Array | None, ids: Array, count: Any
 ) -> Array:
@@ -213,4 +220,5 @@ def _segment_logsumexp(
 def _with_bad_ids_as_nan(
     backend: Backend, x: Array, mask: Array | None, ids: Array, count: Any
 ) -> tuple[Array, Array]:
-    return _nan_if_past(backend, x, ids, count), _kept(mask, ids, count) | (ids >= count)
+    kept = _kept(mask, ids, count) | is_past(mask, ids, count)
+    return _nan_if_past(backend, x, mask, ids, count), kept

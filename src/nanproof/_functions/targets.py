@@ -1,8 +1,10 @@
 """Check a loss's targets and weights: their shapes before it runs, and their values after."""
 
+import math
 from typing import Literal, TypeAlias
 
 from nanproof._backends.numpy.backend import NUMPY
+from nanproof._calls import late_shapes
 from nanproof._calls.arguments import (
     Arguments,
     check_axis,
@@ -13,6 +15,7 @@ from nanproof._calls.arguments import (
     plain_operands,
     plain_options,
     same_shape,
+    same_size,
 )
 from nanproof._calls.checks import Fault, checked
 from nanproof._core.backend import Backend
@@ -36,7 +39,7 @@ def holds_indices(
     if not shape:
         raise ValueError(f"`{name}` is 0-d; it needs an axis of classes.")
     as_indices = _fits_as_indices(shape, target, axis)
-    if same_shape(target, shape) and not (as_indices and shape[axis] is None):
+    if same_shape(target, shape) and not (as_indices and (target[axis], shape[axis]) == (1, None)):
         return False
     if as_indices:
         return True
@@ -47,6 +50,13 @@ def holds_indices(
         f"classes on axis {axis + len(shape)}: class indices need shape {without(shape, axis)}, "
         f"and probabilities {shape}." + (f" It fits another `axis`: pass {hint}." if hint else "")
     )
+
+
+def _may_be_either(shape: Shape | None, target: Shape | None, axis: int) -> bool:
+    """Whether a graph learns only when it runs if the target is a column or a whole row."""
+    if not shape or target is None or len(target) != len(shape):
+        return False
+    return (target[axis], shape[axis]) == (1, None) or (target[axis] is None and shape[axis] != 1)
 
 
 def _check_index(name: str, shape: Shape | None, index: Shape | None, axis: int) -> None:
@@ -65,7 +75,7 @@ def without(shape: Shape, axis: int) -> Shape:
 
 
 def _fits_as_indices(shape: Shape, target: Shape, axis: int) -> bool:
-    if len(target) == len(shape) and target[axis] == 1:
+    if len(target) == len(shape) and same_size(target[axis], 1):
         target = without(target, axis)
     return same_shape(target, without(shape, axis))
 
@@ -171,34 +181,40 @@ class ClassRows:
     def _check(
         self,
         name: str,
-        scores: ArrayLike,
+        operand: ArrayLike,
         axis: int,
         options: dict[str, ArrayLike],
         settings: list[str],
     ) -> None:
         target, called = self._target, self._target_name
-        given = Arguments({name: scores}, **{called: target}, **options)
-        backend, self._scores = given.backend, given.floats(name)
-        shape, (own, dtype) = backend.shape(self._scores), given.form(called)
+        given = Arguments({name: operand}, **{called: target}, **options)
+        backend, scores = given.backend, given.floats(name)
+        shape, (own, dtype) = backend.shape(scores), given.form(called)
         self._axis = axis = check_axis(axis, shape)
         self._labels = None
         if called == "index":
             _check_index(name, shape, own, axis)
-        if called == "index" or holds_indices(name, shape, own, dtype, axis):
-            if given.is_on_host(called):  # so that the device needs no float64
-                self._on_host = host_array(called, target)
-                check_real(called, dtype)
-                indices = as_indices(NUMPY, self._on_host, self._ignore_index)
-                labels = backend.from_host(called, indices, None, self._scores)
-            else:
-                labels = given.array(called)
+        are_indices = called == "index" or holds_indices(name, shape, own, dtype, axis)
+        may_be_either = called != "index" and _may_be_either(shape, own, axis)
+        if may_be_either or not are_indices:
+            given = Arguments({name: operand, "target": target}, **options)
+            scores, are_indices = given.floats(name), False
+        kinds = are_indices or may_be_either, not are_indices
+        self._scores = given.checked_when_run(scores, late_shapes.of_class_loss, axis, *kinds)
+        if may_be_either:
+            self._probs = self._as_probabilities(given)
+        elif not are_indices:
+            self._probs = given.floats("target")
+            if shape is None or None in shape:
+                self._probs = backend.reshape_like(self._probs, self._scores)
+        elif given.is_on_host(called):  # so that the device needs no float64
+            self._on_host = host_array(called, target)
+            check_real(called, dtype)
+            indices = as_indices(NUMPY, self._on_host, self._ignore_index)
+            labels = backend.from_host(called, indices, None, self._scores)
             self._labels = self._without_class_axis(backend, labels)
         else:
-            given = Arguments({name: scores, "target": target}, **options)
-            self._scores, self._probs = given.floats(name), given.floats("target")
-            if shape is None or None in shape:
-                # Fails when it runs if the sizes differ, where broadcasting would not.
-                self._probs = backend.reshape_like(self._probs, self._scores)
+            self._labels = self._without_class_axis(backend, given.array(called))
         self._backend, self._dtype, self._mask = backend, given.working, given.mask(shape)
         self._classes = None if shape is None else shape[axis]
         self._class_weight = checked_class_weight(given, self._classes)
@@ -206,6 +222,19 @@ class ClassRows:
             rows = None if shape is None else without(shape, axis)
             self._sample_weight = checked_sample_weight(given, rows)
         self._settings = [given.option(key, shape, (axis,)) for key in settings]
+
+    def _as_probabilities(self, given: Arguments) -> Array:
+        """The target; or, if it turns out to be a column of labels, their one-hot rows."""
+        backend, xp, axis = given.backend, given.backend.xp, self._axis
+        scores, probs = (backend.to_last(x, axis) for x in (self._scores, given.floats("target")))
+        column = backend.to_last(given.array("target"), axis)[..., :1]
+        labels, dtype = as_indices(backend, column, self._ignore_index), backend.dtype_of(probs)
+        rows = backend.cast(backend.one_at(labels, scores), dtype)
+        rows = xp.where(backend.is_index(labels, scores), rows, math.nan)
+        if self._ignore_index is not None:
+            rows = xp.where(xp.equal(labels, self._ignore_index), 0.0, rows)
+        is_column = xp.not_equal(backend.length(probs), backend.length(scores))
+        return backend.move_axis(xp.where(is_column, rows, probs), -1, axis)
 
     def _without_class_axis(self, backend: Backend, labels: Array) -> Array:
         shape, own = backend.shape(self._scores), backend.shape(labels)

@@ -15,7 +15,14 @@ from nanproof._core.backend import Backend
 from nanproof._core.op import Task
 from nanproof._core.routes import Outcome
 from nanproof._core.typing import Array
-from nanproof._formulas.projection import EMPTY, Layer, LayerOp, counted_hidden, live_weight
+from nanproof._formulas.projection import (
+    EMPTY,
+    SCALAR_FIELDS,
+    Layer,
+    LayerOp,
+    counted_hidden,
+    live_weight,
+)
 
 
 def run(backend: Backend, task: Task, arrays: Sequence[Array | None]) -> Outcome:
@@ -53,15 +60,16 @@ def _scan(backend: Backend, task: Task, layer: Layer) -> Array:
     # The chunks' gradients add up in the dtype that an array has outside the scan.
     wide = Layer(layer.hidden, *(backend.operand(task, x, layer.hidden) for x in layer[1:]))
     weight = live_weight(backend, wide)
+    shared = {name: getattr(wide, name) for name in ("bias", *SCALAR_FIELDS)}
 
     @functools.partial(jax.checkpoint, prevent_cse=False)
     def step(chunk: Layer) -> Array:
-        chunk = chunk._replace(bias=wide.bias, smoothing=wide.smoothing)
+        chunk = chunk._replace(**shared)
         products = _product(counted_hidden(backend, chunk), weight.astype(precision), task.dtype)
         with jax.numpy_rank_promotion("allow"):
             return score(backend, products, chunk, settings)
 
-    chunks = wide.with_rows(dealt)._replace(weight=None, bias=None, smoothing=None)
+    chunks = wide.with_rows(dealt)._replace(weight=None, **dict.fromkeys(shared))
     scores = jax.lax.map(step, chunks).swapaxes(0, 1)
     return scores.reshape(size * steps, -1)[:rows].reshape(*shape, -1)
 

@@ -38,4 +38,4 @@ def has_tangents(tensors: Sequence[Array]) -> bool:
 
 
 def is_under_xla() -> bool:
-    return _xla_context() is not None
+    return not MISSING and _xla_context() is not None

@@ -1,6 +1,7 @@
 """TensorFlow's operations, eager and in graphs, where sizes and ranks may be unknown."""
 
 import math
+import re
 from collections.abc import Sequence
 from typing import Any
 
@@ -15,10 +16,13 @@ from nanproof._core.host import host_array, refuse
 from nanproof._core.op import Task
 from nanproof._core.typing import Array, ArrayLike, Shape
 
+_MOST_AXES = 8  # that TensorFlow's operations commonly take
+
 
 class TensorFlowOperations(Backend):
     name = "tensorflow"
     xp = tensorflow_namespace
+    has_late_sizes = True
 
     def dense(self, name: str, array: Array) -> Array:
         if isinstance(array, tf.Tensor):
@@ -63,6 +67,26 @@ class TensorFlowOperations(Backend):
                 "a rank, as in tf.TensorSpec([None, None])."
             )
         return [tf.shape(array)[i] if n is None else n for i, n in enumerate(shape)]
+
+    def late_shape(self, array: Array) -> tuple[Sequence[Any], Any]:
+        if array.shape.rank is not None:
+            return super().late_shape(array)
+        padded = tf.concat([[1] * _MOST_AXES, tf.shape(array)], 0)
+        return tf.unstack(padded[-_MOST_AXES:], _MOST_AXES), tf.rank(array)
+
+    def assert_shape(
+        self, flag: Any, message: str, shown: Array, arrays: list[Array]
+    ) -> list[Array]:
+        data = [message, "Its shape is", tf.shape(shown)]
+        asserted = [] if internals.is_under_xla() else [tf.debugging.Assert(flag, data, _MOST_AXES)]
+        with tf.control_dependencies(asserted):
+            # XLA drops assertions, even from a graph that was traced before. It knows the sizes,
+            # and so refuses this. The placeholder keeps tracing from refusing it with no message.
+            size = [tf.cast(flag, tf.int32) - 1]
+            size = tf.raw_ops.PlaceholderWithDefault(input=size, shape=[1])
+            refusal = tf.fill(size, 0, name=re.sub(r"\W+", "_", message).strip("_"))
+        with tf.control_dependencies([refusal]):
+            return [tf.identity(array) for array in arrays]
 
     def length(self, array: Array) -> Any:
         shape = self.shape(array)
@@ -137,6 +161,9 @@ class TensorFlowOperations(Backend):
         if isinstance(seed, list | tuple) and any(map(tf.is_tensor, seed)):
             seed = tf.stack([tf.cast(word, tf.int64) for word in seed])
         words = seed if tf.is_tensor(seed) else host_array("seed", seed)
-        if tf.TensorShape(words.shape) != (2,) or words.dtype.name not in INTEGERS:
+        shape = self.shape(words) if tf.is_tensor(words) else words.shape
+        if words.dtype.name not in INTEGERS or shape not in ((2,), (None,)):
             return None
+        if words.shape[0] is None:  # it may turn out to be one integer, whose first word is 0
+            words = tf.ensure_shape(tf.pad(words, [[1, 0]])[-2:], [2])
         return tf.cast(tf.bitwise.bitwise_and(tf.cast(words, tf.int64), 2**32 - 1), tf.uint32)

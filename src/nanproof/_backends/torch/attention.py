@@ -9,14 +9,15 @@ import torch
 from nanproof._backends.torch import internals, tensors
 from nanproof._core import routes
 from nanproof._core.backend import Backend
-from nanproof._core.dtypes import LARGEST, working
+from nanproof._core.dtypes import LARGEST, SMALLEST_NORMAL, working
 from nanproof._core.op import Task
 from nanproof._core.typing import Array, ArrayLike
 from nanproof._formulas.visibility import visible_keys, with_query_heads, without_unseen
 
-# The fused backward pass keeps a row's log-total in one number, and a bias that is this large in
-# the whole row would round the total away.
-_LARGEST_ROW_BIAS = 2.0**14
+# The fused backward pass keeps a row's largest score and its log-total in one number. A larger
+# score would round the total away, and the weights that it makes again would not sum to 1.
+_LARGEST_SCORE = 2.0**8
+_LARGE_SCORES = "a score may be too large for the fused backward pass"
 
 
 def run(backend: Backend, task: Task, arrays: Sequence[ArrayLike]) -> routes.Outcome:
@@ -26,20 +27,24 @@ def run(backend: Backend, task: Task, arrays: Sequence[ArrayLike]) -> routes.Out
     q, k, v = (_four(backend.cast(x, dtype)) for x in arrays[:3])
     if isinstance(scale, torch.Tensor):
         q, scale = q * backend.cast(scale, dtype), 1.0
+    elif scale is not None and scale < SMALLEST_NORMAL[dtype]:  # it would multiply a mask's -inf
+        q, scale = q * scale, 1.0
     diagonal = _simplest(task.options[0], q.shape[-2], k.shape[-2])
     bias = None if bias is None else backend.cast(bias, dtype)
-    if not _stays_finite(q, k, v, scale, dtype):
+    if (largest := _largest_score(q, k, v, scale, dtype)) is None:
         visible = visible_keys(backend, q, k, mask, bias, diagonal)
         if visible is not None:
             k, v = with_query_heads(backend, k, q), with_query_heads(backend, v, q)
             q, k, v = without_unseen(backend, q, k, v, visible)
-        if visible is None or not _stays_finite(q, k, v, scale, dtype):
+            largest = _largest_score(q, k, v, scale, dtype)
+        if largest is None:
             return "an input is not finite, or a score may overflow"
     if bias is not None:
         visible = visible_keys(backend, q, k, mask, None, diagonal)
         mask, diagonal = bias if visible is None else bias.where(visible, -math.inf), None
         peaks = mask.detach().amax(-1)
-        if not ((peaks.abs() <= _LARGEST_ROW_BIAS) | peaks.isneginf()).all():
+        largest += peaks.masked_fill(peaks.isneginf(), 0).abs().max().item()
+        if not 2 * largest < LARGEST[dtype]:
             return "the bias is NaN, or huge throughout a row"
 
     k, v = (x.expand(len(q), -1, -1, -1) for x in (k, v))
@@ -51,7 +56,10 @@ def run(backend: Backend, task: Task, arrays: Sequence[ArrayLike]) -> routes.Out
     output = attend(backend, q, k, v, mask, diagonal, scale)
     rank = max(arrays[0].ndim, arrays[1].ndim)
     output = backend.narrow(output if rank == 4 else output.reshape(q.shape[-rank:]), task.dtype)
-    return _attach(backend, task, output, *arrays) if output.requires_grad else output, "native", 0
+    if output.requires_grad:
+        output = output if largest <= _LARGEST_SCORE else output.detach()
+        output = _attach(backend, task, output, *arrays)
+    return output, "native", 0
 
 
 def _four(x: Array) -> Array:
@@ -95,8 +103,8 @@ def _attend(
 
 
 def _unfit(task: Task, arrays: Sequence[ArrayLike]) -> str:
-    (q, k, v), (_, return_weights, dropout) = arrays[:3], task.options
-    if return_weights or dropout:
+    (q, k, v), (_, return_weights) = arrays[:3], task.options
+    if return_weights or arrays[-1] is not None:
         return "it returns no weights, and its dropout has another random stream"
     if internals.is_traced():
         return tensors.TRACED
@@ -116,18 +124,20 @@ def _unfit(task: Task, arrays: Sequence[ArrayLike]) -> str:
     return ""
 
 
-def _stays_finite(q: Array, k: Array, v: Array, scale: float | None, dtype: str) -> bool:
-    """It makes NaN of a score that overflows, and has no rules for other non-finite values."""
+def _largest_score(q: Array, k: Array, v: Array, scale: float | None, dtype: str) -> float | None:
+    """A bound on the scores' size; None if one may overflow, or an input is not finite."""
     try:
-        lengths = [torch.linalg.vector_norm(x.detach()).item() for x in (q, k, v)]
-        score = lengths[0] * lengths[1] * max(1, abs(scale or 1))
-        return bool(2 * score < LARGEST[dtype]) and math.isfinite(lengths[2])
+        lengths = [torch.linalg.vector_norm(x.detach(), dim=-1).max().item() for x in (q, k, v)]
     except RuntimeError:  # a mode that holds no values
-        return False
+        return None
+    product: float = lengths[0] * lengths[1]
+    factor: float = q.shape[-1] ** -0.5 if scale is None else scale
+    stays_finite = 2 * product * max(1, factor) < LARGEST[dtype] and math.isfinite(lengths[2])
+    return product * factor if stays_finite else None
 
 
 class _AnyOrder(torch.autograd.Function):  # type: ignore[misc]
-    """The fused backward has no derivative, so a backward that needs one takes the formula."""
+    """Takes the formula's gradient if `output` is detached, or the gradient needs a derivative."""
 
     @staticmethod
     def forward(ctx: Any, backend: Backend, task: Task, output: Array, *arrays: ArrayLike) -> Array:
@@ -138,11 +148,13 @@ class _AnyOrder(torch.autograd.Function):  # type: ignore[misc]
     @staticmethod
     def backward(ctx: Any, incoming: Array) -> tuple[Array | None, ...]:
         count = len(ctx.needs_input_grad) - 3
-        if not torch.is_grad_enabled() and not internals.is_traced():
+        is_fused = ctx.needs_input_grad[2]
+        if is_fused and not torch.is_grad_enabled() and not internals.is_traced():
             routes.note(ctx.task.op.name, "backward", "native", "", 0)
             return None, None, incoming, *[None] * count
         wanted = tensors.wanted_in(ctx.needs_input_grad[3:])
-        routes.note(ctx.task.op.name, "backward", "formula", tensors.AGAIN, 0)
+        reason = tensors.AGAIN if is_fused else _LARGE_SCORES
+        routes.note(ctx.task.op.name, "backward", "formula", reason, 0)
         with routes.suspended():
             found = tensors.formula_gradients(
                 ctx.backend.evaluate, ctx.task, tensors.saved(ctx), wanted, incoming

@@ -11,7 +11,14 @@ import torch
 
 from nanproof._backends.torch.operations import TorchOperations, is_capturing
 from nanproof._core.typing import Array
-from nanproof._formulas.projection import ROW_FIELDS, Layer, Settings, counted_hidden, live_weight
+from nanproof._formulas.projection import (
+    ROW_FIELDS,
+    SCALAR_FIELDS,
+    Layer,
+    Settings,
+    counted_hidden,
+    live_weight,
+)
 
 # A CPU's block stays in its cache. Other devices need large ones to keep busy.
 _CPU_BLOCK_ENTRIES, _BLOCKS_IN_A_CHUNK = 2**20, 4
@@ -43,7 +50,7 @@ class Sweep:
     ) -> None:
         weight = layer.weight
         self._wide = wide = torch.promote_types(weight.dtype, torch.float32)
-        options = {name: getattr(layer, name) for name in ("bias", "smoothing", "temperature")}
+        options = {name: getattr(layer, name) for name in ("bias", "temperature", *SCALAR_FIELDS)}
         layer = layer._replace(**{k: x.to(wide) for k, x in options.items() if x is not None})
         self._score, self._layer, self._settings = score, layer, settings
         self._size = settings.rows_in_a_chunk(classes, weight.shape[1])
@@ -67,7 +74,7 @@ class Sweep:
         found = {name: weight.new_zeros(getattr(layer, name).shape, dtype=wide) for name in wanted}
         width = len(weight) + (-len(weight) % _ALIGNED_ENTRIES if weight.is_cpu else 0)
         room = weight.new_empty((min(self._size, len(kept)), width), dtype=wide)[:, : len(weight)]
-        if "hidden" in wanted and layer.bias is not None and not (reads and _is_finite(weight)):
+        if "hidden" in wanted and layer.bias is not None and not (reads and is_finite(weight)):
             weight = live_weight(_OPERATIONS, layer)
         with _apart_from_the_caller(weight.device.type):
             for rows in kept.split(self._size) if len(kept) else ():
@@ -137,7 +144,7 @@ def _slices(length: int, step: int) -> list[slice]:
     return [slice(start, start + step) for start in range(0, length, step)]
 
 
-def _is_finite(tensor: Array) -> bool:
+def is_finite(tensor: Array) -> bool:
     """With no array of the tensor's size."""
     return not tensor.numel() or bool(torch.stack(tensor.aminmax()).isfinite().all())
 

@@ -22,7 +22,8 @@ from nanproof._core.op import Task
 from nanproof._core.typing import Array, ArrayLike
 
 _SLOTS = 10  # autograd does not follow a list of optional tensors
-_ARGUMENTS = "str task, int count, " + ", ".join(f"Tensor? array{i}" for i in range(_SLOTS))
+_ARRAYS = ", ".join(f"Tensor? array{i}" for i in range(_SLOTS))
+_ARGUMENTS = f"str task, SymInt width, int count, {_ARRAYS}"
 _OPERATIONS = TorchOperations()
 
 # The compiler calls these as it traces, and neither looks inside nor guards on what they read.
@@ -58,14 +59,21 @@ def run(backend: Backend, task: Task, arrays: Sequence[ArrayLike]) -> routes.Out
     if reason:
         return reason
     slots = [backend.number(a, task, arrays[0]) if is_python_number(a) else a for a in arrays]
-    text = _as_text(task.op.path, *task[1:])
-    return _value(text, len(slots), *slots, *[None] * (_SLOTS - len(slots))), "", 0
+    # The width stays out of the text, so that a new one compiles nothing anew.
+    fixed = task._replace(options=task.options[task.op.sized :], width=1)
+    text = _as_text(task.op.path, *fixed[1:])
+    return _value(text, task.width, len(slots), *slots, *[None] * (_SLOTS - len(slots))), "", 0
 
 
 @functools.cache
-def _task(text: str) -> Task:
+def _parsed(text: str) -> Task:
     path, *fields = ast.literal_eval(text)
     return Task(pkgutil.resolve_name(path), *fields)
+
+
+def _task(text: str, width: int) -> Task:
+    task = _parsed(text)
+    return task._replace(options=(width, *task.options), width=width) if task.op.sized else task
 
 
 def _launch(_: Backend, task: Task, arrays: Sequence[Array], *gradient: Any) -> routes.Outcome:
@@ -84,12 +92,12 @@ def _launch(_: Backend, task: Task, arrays: Sequence[Array], *gradient: Any) -> 
 
 
 @torch.library.custom_op("nanproof::value", mutates_args=(), schema=f"({_ARGUMENTS}) -> Tensor")  # type: ignore[untyped-decorator]
-def _value(text: str, count: int, *slots: Array) -> Array:
+def _value(text: str, width: int, count: int, *slots: Array) -> Array:
     def evaluate(backend: Backend, task: Task, arrays: Sequence[Array]) -> Array:
         return backend.evaluate(task, arrays).clone()
 
     return routes.choose(
-        "forward", (_launch,), evaluate, _OPERATIONS, _task(text), slots[:count]
+        "forward", (_launch,), evaluate, _OPERATIONS, _task(text, width), slots[:count]
     ).contiguous()
 
 
@@ -99,9 +107,9 @@ def _value(text: str, count: int, *slots: Array) -> Array:
     schema=f"(Tensor incoming, int[] wanted, {_ARGUMENTS}) -> Tensor[]",
 )
 def _gradients(
-    incoming: Array, wanted: Sequence[int], text: str, count: int, *slots: Array
+    incoming: Array, wanted: Sequence[int], text: str, width: int, count: int, *slots: Array
 ) -> list[Array]:
-    arguments = _task(text), slots[:count], tuple(wanted), incoming
+    arguments = _task(text, width), slots[:count], tuple(wanted), incoming
     found = routes.choose("backward", (_launch,), _inside_an_operator, _OPERATIONS, *arguments)
     operands = [slots[i] for i in wanted]
     return [
@@ -123,34 +131,34 @@ def _inside_an_operator(
     return [gradient.clone() for gradient in pull_back(incoming)]
 
 
-def _value_type(text: str, count: int, *slots: Array) -> Array:
-    task = _task(text)
+def _value_type(text: str, width: int, count: int, *slots: Array) -> Array:
+    task = _task(text, width)
     shape = torch.broadcast_shapes(*(slot.shape for slot in slots if slot is not None))
     dtype = getattr(torch, task.index_dtype or task.dtype)
     return slots[0].new_empty(task.result_shape(shape), dtype=dtype)
 
 
 def _gradient_types(
-    incoming: Array, wanted: Sequence[int], text: str, count: int, *slots: Array
+    incoming: Array, wanted: Sequence[int], text: str, width: int, count: int, *slots: Array
 ) -> list[Array]:
     return [slots[i].new_empty(slots[i].shape) for i in wanted]
 
 
 def _save(ctx: Any, inputs: Sequence[Any], output: Array) -> None:
-    ctx.text, ctx.count, *slots = inputs
+    ctx.text, ctx.width, ctx.count, *slots = inputs
     ctx.save_for_backward(*slots)
 
 
 def _backward(ctx: Any, incoming: Array) -> tuple[Array | None, ...]:
-    slots, wanted = ctx.saved_tensors, tensors.wanted_in(tuple(ctx.needs_input_grad[2:]))
+    slots, wanted = ctx.saved_tensors, tensors.wanted_in(tuple(ctx.needs_input_grad[3:]))
     if torch.is_grad_enabled():
-        task = _task(ctx.text)
+        task = _task(ctx.text, ctx.width)
         found = tensors.formula_gradients(
             _OPERATIONS.evaluate, task, slots[: ctx.count], wanted, incoming
         )
     else:
-        found = _gradients(incoming, list(wanted), ctx.text, ctx.count, *slots)
-    return None, None, *tensors.in_place_of(wanted, found, _SLOTS)
+        found = _gradients(incoming, list(wanted), ctx.text, ctx.width, ctx.count, *slots)
+    return None, None, None, *tensors.in_place_of(wanted, found, _SLOTS)
 
 
 _value.register_fake(_value_type)

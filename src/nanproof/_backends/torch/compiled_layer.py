@@ -18,11 +18,9 @@ from nanproof._core.op import Task
 from nanproof._core.typing import Array, ArrayLike
 from nanproof._formulas.projection import EMPTY, Layer, Settings
 
-_ARGUMENTS = (
-    "str op, int[] wanted, float? softcap, float smoothing_number, bool entropy, "
-    "SymInt? chunk_size, " + ", ".join(f"Tensor? {name}" for name in Layer._fields)
-)
-_OPTIONS = 6
+_ARRAYS = ", ".join(f"Tensor? {name}" for name in Layer._fields)
+_ARGUMENTS = f"str op, int[] wanted, bool entropy, SymInt? chunk_size, {_ARRAYS}"
+_OPTIONS = 4
 _OPERATIONS = TorchOperations()
 # The operators read which rows count, which a CUDA graph cannot hold, on the CPU alone.
 _MAY_WAIT = False

@@ -100,6 +100,13 @@ class TorchOperations(Backend):
         wanted = None if dtype in (None, "mask") else getattr(torch, dtype or "")
         return _beside(torch.as_tensor(value, dtype=wanted, device=like.device), like)
 
+    def nearest_integer(self, value: float, like: Array) -> ArrayLike:
+        if not torch.compiler.is_compiling():
+            return round(value)
+        # `round` would fix a symbolic number, and not every device has float64.
+        exact = torch.ones((), dtype=torch.float64, device="cpu") * value
+        return _beside(exact.round().long().to(like.device), like)
+
     def from_numpy(self, array: Any, like: Array) -> Array:
         if array.dtype.name == "bfloat16":
             array = array.astype("float32")

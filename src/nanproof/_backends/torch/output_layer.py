@@ -14,6 +14,8 @@ from nanproof._core.op import Task
 from nanproof._core.typing import Array, ArrayLike
 from nanproof._formulas.projection import EMPTY, Layer
 
+_NEARLY_ONE = 1 - 2.0**-16
+
 
 def run(backend: Backend, task: Task, arrays: Sequence[ArrayLike]) -> routes.Outcome:
     if internals.is_traced():
@@ -45,8 +47,10 @@ def forward(task: Task, arrays: Sequence[ArrayLike], wanted: Sequence[int]) -> l
     held = _held(task, arrays)
     if not (wanted and works_ahead(held.local)):
         return [held.result(held.sweep()[0])]
+    # Seeds that sum to 1 overflow no sooner than those of a mean or a sum would.
     shares: Array = held.local.shares
-    seeds = (shares / shares.max()).nan_to_num_(0) if len(shares) else shares.clone()
+    shares = shares / shares.max() if len(shares) else shares
+    seeds = (shares / shares.sum()).nan_to_num_(0)
     scores, found = held.sweep([Layer._fields[i] for i in wanted], seeds)
     return [held.result(scores), seeds.masked_fill_(scores.isinf(), 0), *found.values()]
 
@@ -61,7 +65,7 @@ def backward(
     """The `wanted` gradients. What `forward` made `ahead`, if anything, is used up."""
     held, names = _held(task, arrays), [Layer._fields[i] for i in wanted]
     seeds = held.seeds(incoming)
-    factor = _factor(held, seeds, ahead[0]) if ahead else None
+    factor = _factor(held, seeds, *ahead) if ahead else None
     if factor is None:
         found = list(held.sweep(names, seeds)[1].values())
     else:
@@ -71,17 +75,21 @@ def backward(
     return [held.gradient(name, gradient) for name, gradient in zip(names, found, strict=True)]
 
 
-def _factor(held: Whole, seeds: Array, guessed: Array) -> Array | None:
-    """What turns the `guessed` seeds into the true ones; None if nothing does."""
+def _factor(held: Whole, seeds: Array, guessed: Array, *gradients: Array) -> Array | None:
+    """What turns the `guessed` seeds' `gradients` into the true ones; None if nothing does."""
     if not len(seeds):
         return seeds.new_zeros(())
     place = guessed.argmax(0, keepdim=True)
     largest = guessed.gather(0, place).squeeze()
     factor = (seeds.gather(0, place).squeeze() / largest).masked_fill_(largest == 0, 0)
-    # A row whose weighted loss overflows passes nothing back. Ranks have to agree, so they go on.
-    if type(held) is Whole and chunks.may_read(seeds, held.settings):
-        return None if ((seeds == 0) & (guessed > 0)).any() else factor
-    return factor
+    if type(held) is not Whole or not chunks.may_read(seeds, held.settings):
+        return factor  # ranks have to agree, so they go on
+    # A row whose weighted loss overflows passes nothing back.
+    if ((seeds == 0) & (guessed > 0)).any():
+        return None
+    # A loss that was scaled down may have a finite gradient where the guess has none.
+    is_smaller = factor.abs() < _NEARLY_ONE
+    return None if is_smaller and not all(map(chunks.is_finite, gradients)) else factor
 
 
 class _InChunks(torch.autograd.Function):  # type: ignore[misc]

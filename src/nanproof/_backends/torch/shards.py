@@ -7,7 +7,7 @@ from nanproof._backends.torch.chunks import Sweep
 from nanproof._backends.torch.operations import TorchOperations
 from nanproof._core.op import Task
 from nanproof._core.typing import Array
-from nanproof._formulas.projection import ROW_FIELDS, Layer, LayerOp
+from nanproof._formulas.projection import ROW_FIELDS, SCALAR_FIELDS, Layer, LayerOp
 
 _OPERATIONS = TorchOperations()
 
@@ -68,9 +68,9 @@ class Shards(Whole):
         return [split if by_class else whole for by_class in self._by_class]
 
     def _placements(self, name: str) -> list[Any]:
-        return (
-            self._rows if name in ROW_FIELDS else self._classes(None if name == "smoothing" else 0)
-        )
+        if name in ROW_FIELDS:
+            return self._rows
+        return self._classes(None if name in SCALAR_FIELDS else 0)
 
     def _joined(self, local: Array | None, placements: list[Any], shape: Any = None) -> Array:
         if local is None:
@@ -90,7 +90,7 @@ class Shards(Whole):
         whole, classes = self._classes(None), len(self._layer.weight)
         block = block.with_rows(lambda x: self._joined(x, whole))._replace(
             bias=self._joined(block.bias, self._classes(0), (classes,)),
-            smoothing=self._joined(block.smoothing, whole),
+            **{name: self._joined(getattr(block, name), whole) for name in SCALAR_FIELDS},
         )
         products = self._joined(products, self._classes(1), (len(products), classes))
         return super()._scored(products, block).redistribute(placements=whole).to_local()
