@@ -21,7 +21,8 @@ def pytest_addoption(parser):
 def _failed_if_missing(report, config):
     reason = str(report.longrepr) if report.skipped else ""
     is_missing = "could not import" in reason or "is not installed" in reason
-    if is_missing and config.getoption("require_all"):
+    has_no_build = "triton" in reason and sys.platform != "linux"
+    if is_missing and not has_no_build and config.getoption("require_all"):
         report.outcome, report.longrepr = "failed", reason
     return report
 

@@ -25,10 +25,10 @@ CASES = {
     ),
     "logsumexp": (nf.logsumexp, [-half, -inf, inf, 3e38, nan]),
     "entropy": (nf.entropy_from_logits, [-half, 0, -half, 0, nan]),
-    "kl": (lambda x: nf.kl_divergence_from_logits(x, x), [0, 0, 0, 0, nan]),
+    "kl": (lambda x: nf.kl_divergence_from_logits(x, x), [0, 0, nan, 0, nan]),
     "cross_entropy": (
         lambda x: nf.cross_entropy(x, torch.tensor([0, 0, 2, 0, -100]), reduction="none"),
-        [-half, inf, -half, 0, 0],
+        [-half, inf, nan, 0, 0],
     ),
     "softplus": (lambda x: nf.softplus(x[:, 0]), [-half, 0, inf, 3e38, nan]),
     "log1mexp": (lambda x: nf.log1mexp(x[:, 0]), [-inf, 0, nan, nan, nan]),

@@ -5,7 +5,8 @@ import pytest
 from numpy.testing import assert_allclose
 
 import nanproof as nf
-from frameworks import normal
+from frameworks import FRAMEWORKS, normal
+from nanproof_conformance._records import RECORDS
 
 MASK = np.array([[True, False, True, True], [True, True, True, False]])
 LABELS = np.array([2, 1])
@@ -49,24 +50,47 @@ CALLS = {
     "segment_logsumexp": lambda x, y: nf.segment_logsumexp(x, [1, 0, -1, 1], 2, axis=1),
 }
 
-LOGITS = [[-np.inf] * 3, [0, -np.inf, 1], [np.inf, np.inf, 0], [3e38, -3e38, 0], [0, 0, 0]]
+ORDINARY = CALLS | {
+    **{n: lambda x, y, n=n: getattr(nf, n)(x) for n in ("log_softplus", "log_cosh", "sum", "var")},
+    **{n: getattr(nf, n) for n in ("atan2", "kl_estimate", "js_divergence_from_logits")},
+    "inverse_softplus": lambda x, y: nf.inverse_softplus(x),
+    "rms_normalize": lambda x, y: nf.rms_normalize(x),
+    "segment_softmax": lambda x, y: nf.segment_softmax(x, [1, 0, -1, 1], 3, axis=1),
+    "segment_log_softmax": lambda x, y: nf.segment_log_softmax(x, [1, 0, 0, 1], 3, axis=1),
+    "log_prob": lambda x, y: nf.log_prob(x, LABELS),
+    "linear_cross_entropy": lambda x, y: nf.linear_cross_entropy(x, y, [0, 1], softcap=3.0),
+    "linear_log_prob": lambda x, y: nf.linear_log_prob(x, y, [0, 1], return_entropy=True)[1],
+    "filter_logits": lambda x, y: nf.softmax(nf.filter_logits(x, top_k=2, top_p=0.9)),
+    "sample": lambda x, y: nf.sample(x, seed=0, top_k=3, return_log_probs=True)[1],
+    "sample_probs": lambda x, y: x[:, 0] * nf.sample_probs(y, seed=0),
+    "entropy of counts": lambda x, y: nf.entropy(x, normalize=True),
+    "weighted logsumexp": lambda x, y: nf.logsumexp(x, weights=y),
+    "focal": lambda x, y: nf.cross_entropy(x, LABELS, focal_gamma=2.0, class_weight=y[0]),
+    "binary focal": lambda x, y: nf.sigmoid_cross_entropy(x, y, focal_gamma=2.0, pos_weight=2.0),
+    "dropout": lambda x, y: nf.attention(x, y, y, dropout=0.5, seed=0),
+}
+
+LOGITS = [[-np.inf] * 3, [0, -np.inf, 1], [3e38, -3e38, 0], [0, 0, 0]]
+# In a row, `+inf` is an overflow, whose gradient is NaN.
+ENTRIES = [*LOGITS, [np.inf, np.inf, 0]]
 ZEROS = [[0.0, 0.0, 0.0], [0.0, 1.0, 0.0]]
 EDGES = {
     **dict.fromkeys(["softmax", "log_softmax", "logsumexp", "entropy_from_logits"], (LOGITS,)),
-    **dict.fromkeys(["softplus", "log_sigmoid", "filter_logits"], (LOGITS,)),
-    **dict.fromkeys(["logaddexp", "kl_divergence_from_logits"], (LOGITS, LOGITS)),
+    **dict.fromkeys(["softplus", "log_sigmoid", "filter_logits"], (ENTRIES,)),
+    **dict.fromkeys(["logaddexp", "atan2"], (ENTRIES, ENTRIES)),
     **dict.fromkeys(["xlogx", "entropy", "weight_entropy", "sqrt"], (ZEROS,)),
     **dict.fromkeys(["norm", "normalize", "std"], (ZEROS,)),
     **dict.fromkeys(["xlogy", "divide_no_nan", "kl_divergence", "logsubexp"], (ZEROS, ZEROS)),
     **dict.fromkeys(["cosine_similarity", "angle"], (ZEROS, ZEROS)),
-    **dict.fromkeys(["log_softplus", "log_cosh", "logcumsumexp"], (LOGITS,)),
-    **dict.fromkeys(["js_divergence_from_logits", "atan2"], (LOGITS, LOGITS)),
+    **dict.fromkeys(["log_softplus", "log_cosh"], (ENTRIES,)),
+    **dict.fromkeys(["js_divergence_from_logits", "kl_divergence_from_logits"], (LOGITS, LOGITS)),
+    "logcumsumexp": (LOGITS,),
     **dict.fromkeys(["inverse_softplus", "var", "standardize", "rms_normalize"], (ZEROS,)),
     "kl_estimate": ([-np.inf, -np.inf, -200], [-np.inf, 0, 0]),
     "log1mexp": ([0, -np.inf],),
     "multiply_no_nan": ([np.inf, 1], [0.0, 0.0]),
-    "cross_entropy": (LOGITS, [[1.0, 0.0, 0.0]] * 5),
-    "sigmoid_cross_entropy": (LOGITS, [[1.0, 0.0, 0.5]] * 5),
+    "cross_entropy": (LOGITS, [[1.0, 0.0, 0.0]] * 4),
+    "sigmoid_cross_entropy": (ENTRIES, [[1.0, 0.0, 0.5]] * 5),
 }
 
 
@@ -114,6 +138,29 @@ def test_the_nan_detectors_stay_quiet_on_valid_input(ad, name):
     with ad.module.autograd.detect_anomaly() if ad.name == "torch" else ad.module.debug_nans(True):
         results = [function(*arrays), *ad.gradients(total, *arrays)]
     assert not any(np.isnan(ad.numpy(result)).any() for result in results)
+
+
+def test_the_ordinary_calls_cover_every_function():
+    assert set(RECORDS) <= set(ORDINARY)
+
+
+@pytest.mark.parametrize("name", ORDINARY)
+def test_checkify_stays_quiet_on_ordinary_input(name):
+    jax, checkify = map(pytest.importorskip, ("jax", "jax.experimental.checkify"))
+    step = jax.value_and_grad(lambda arrays: (ORDINARY[name](*arrays) ** 2).sum())
+    checked = jax.jit(checkify.checkify(step, errors=checkify.float_checks))
+    assert checked([x.astype("float32") for x in operands()])[0].get() is None
+
+
+@pytest.mark.filterwarnings("ignore:Anomaly Detection has been enabled")
+@pytest.mark.usefixtures("route")
+@pytest.mark.parametrize("name", ORDINARY)
+def test_anomaly_detection_stays_quiet_on_ordinary_input(name):
+    fw = FRAMEWORKS["torch"]()
+    x, y = map(fw.array, operands())
+    with fw.module.autograd.detect_anomaly():
+        (gradient,) = fw.gradients(lambda x: ORDINARY[name](x, y) ** 2, x)
+    assert gradient.isfinite().all()
 
 
 def test_apply_where_guards_the_parameters_of_its_function(ad):

@@ -195,17 +195,17 @@ def test_random_calls_agree_with_cross_entropy(fw, seed):
     ("fw", "route"), [("torch", "kernel"), ("torch", "formula"), ("jax", "kernel")], indirect=True
 )
 @pytest.mark.usefixtures("route")
-def test_infinite_rows_are_constants_and_a_nan_stays_in_its_row(fw):
+def test_an_excluded_target_is_a_constant_and_a_nan_stays_in_its_row(fw):
     weight, bias = fw.array([[1.0], [2.0], [-1.0], [0.0]]), fw.array([0, 0, 0, -np.inf])
 
-    def losses(hidden, weight, labels=(0, 2, 3)):
+    def losses(hidden, weight, labels=(3, 3)):
         return nf.linear_cross_entropy(hidden, weight, labels, bias=bias, reduction="none")
 
-    value, *gradients = results(fw, losses, [fw.array([[np.inf], [np.inf], [1.0]]), weight])
-    assert_allclose(fw.numpy(value), [np.log(2), np.inf, np.inf], 1e-6)
+    value, *gradients = results(fw, losses, [fw.array([[-2.0], [1.0]]), weight])
+    assert_allclose(fw.numpy(value), [np.inf, np.inf])
     assert not any(fw.numpy(gradient).any() for gradient in gradients)
-    spoilt = losses(fw.array([[np.nan], [0.0]]), weight, [0, 0])
-    assert_allclose(fw.numpy(spoilt), [np.nan, np.log(3)], 1e-6)
+    spoilt = losses(fw.array([[np.nan], [np.inf], [0.0]]), weight, [0, 0, 0])
+    assert_allclose(fw.numpy(spoilt), [np.nan, np.nan, np.log(3)], 1e-6)
 
 
 def test_nothing_to_learn_from_gives_zeros(fw):

@@ -107,7 +107,7 @@ def test_attention_is_torchs_own_only_where_that_is_right(taken):
     nf.attention(x * 1e30, x * 1e30, x)
     assert [(r.operation, r.name) for r in taken] == [
         ("attention", "formula"),
-        ("softmax", "kernel"),
+        ("strict_softmax", "kernel"),
     ]
     assert "overflow" in taken[0].reason
 

@@ -16,7 +16,7 @@ from sampled import one_in
 from suite_calls import run_call, suite_calls
 
 pytestmark = pytest.mark.skipif(
-    not (find_spec("triton") and find_spec("torch")), reason="needs triton and torch"
+    not (find_spec("triton") and find_spec("torch")), reason="triton or torch is not installed"
 )
 
 INTERPRETED = {"TRITON_INTERPRET": "1", "NANPROOF_KERNELS": "triton"}
@@ -128,16 +128,18 @@ def test_long_cut_and_interleaved_rows_match_the_formula_in_float64(python):
             labels = torch.tensor([x.shape[1] - 1, 1, -100, 7] * len(x))[: len(x)]
             calls = [nf.log_softmax, lambda x: nf.cross_entropy(x, labels), nf.softplus]
             calls.append(lambda x: nf.weight_entropy(x.nan_to_num(0, 0, 0), -1))
+            calls.append(lambda x: nf.cross_entropy(x[:3], labels[:3]))  # with no overflow
             for call in calls:
                 with nf.record_routes() as routes, guarded_buffers():
                     found = run(call, x.clone())
-                torch.testing.assert_close(found, run(call, x.double()), rtol=1e-5, atol=1e-5)
+                exact = run(call, x.double())
+                torch.testing.assert_close(found, exact, rtol=1e-5, atol=1e-5, equal_nan=True)
                 print(*[route.name for route in routes], routes[0].launches)
     """
     printed = [line.rsplit(" ", 1) for line in python(code, **INTERPRETED).splitlines()]
     assert {names for names, _ in printed} == {"triton triton"}
     # A few very long rows are cut, and so take a launch for each round and one to combine it.
-    assert [launches for _, launches in printed[::4]] == ["1", "5", "1"]
+    assert [launches for _, launches in printed[::5]] == ["1", "5", "1"]
 
 
 PLANTED = """
