@@ -13,8 +13,8 @@ _CACHED = partial(inputs.heads, queries=2, keys=3)
 def _large_scores(source: inputs.Source, batch: inputs.Batch) -> None:
     """Give each query one key that wins by far, so that its gradients are well conditioned."""
     each = (len(batch["query"]), 1, 1)
-    batch["query"] = source.normal(batch["query"].shape) * source.powers(10, 13, each)
-    batch["key"] = source.normal(batch["key"].shape) * source.powers(10, 13, each)
+    batch["query"] = source.normal(batch["query"].shape) * source.powers(12, 24, each)
+    batch["key"] = source.normal(batch["key"].shape) * source.powers(12, 24, each)
 
 
 RECORDS = (
