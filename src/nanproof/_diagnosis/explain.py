@@ -1,20 +1,17 @@
 """`explain`."""
 
-import importlib
 import re
 import sys
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from .arrays import framework_of, unwrap
 from .call import Call
+from .frameworks import frameworks_of, load
 from .provenance import Provenance
 from .report import Explanation, Findings, Sighting, conclude, conclude_unlocated
 from .runs import run_traced, run_untraced
 from .sites import Site, describe, find_site, stack
 from .tracer import NeedsPlainArguments, Tracer
-
-_DIFFERENTIABLE = ("torch", "tensorflow", "jax")
 
 
 def explain(fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Explanation:
@@ -83,7 +80,7 @@ def _investigate(
     with Provenance() as provenance:
         tracers = {
             framework: _make_tracer(framework, provenance, differentiate_arguments)
-            for framework in _frameworks(call)
+            for framework in frameworks_of(call)
         }
         findings = run_traced(call, tracers, provenance, site)
         findings.notes += notes
@@ -129,18 +126,6 @@ def _locate_on_fast_paths(call: Call, tracers: dict[str, Tracer], site: Site) ->
     return report if report and report.op else None
 
 
-def _frameworks(call: Call) -> list[str]:
-    """Return the frameworks to trace: those in sight, or else all that have been imported."""
-    given = {framework_of(unwrap(x)) for _, x in call.leaves()}
-    if found := [name for name in _DIFFERENTIABLE if name in given]:
-        return found
-    held = {framework_of(unwrap(x)) for _, x in call.captured()}
-    if found := [name for name in _DIFFERENTIABLE if name in held]:
-        return [*found, "numpy"] if "numpy" in given else found
-    return [*(name for name in _DIFFERENTIABLE if sys.modules.get(name)), "numpy"]
-
-
 def _make_tracer(framework: str, provenance: Provenance, differentiate_arguments: bool) -> Tracer:
-    module = importlib.import_module(f"{__package__}.{framework}_tracer")
-    tracer: Tracer = module.TRACER(provenance, differentiate_arguments)
+    tracer: Tracer = load(framework, "tracer").TRACER(provenance, differentiate_arguments)
     return tracer

@@ -3,33 +3,23 @@
 If a release drops one, `MISSING` says which, and only the formulas run.
 """
 
-import pkgutil
 from collections.abc import Sequence
-from typing import Any
 
+from nanproof._core.private_names import PrivateNames
 from nanproof._core.typing import Array
 
-_missing: list[str] = []
+_private = PrivateNames()
 
-
-def _private(path: str) -> Any:
-    try:
-        return pkgutil.resolve_name(f"tensorflow.python.{path}")
-    except (ImportError, AttributeError):
-        _missing.append(f"tensorflow.python.{path}")
-        return None
-
-
-could_record = _private("eager.record:could_possibly_record")
-is_on_a_tape = _private("eager.record:should_record_backprop")
-record_operation = _private("eager.record:record_operation_backprop_only")
+could_record = _private("tensorflow.python.eager.record:could_possibly_record")
+is_on_a_tape = _private("tensorflow.python.eager.record:should_record_backprop")
+record_operation = _private("tensorflow.python.eager.record:record_operation_backprop_only")
 # A tensor's own memory, where `numpy()` would copy it.
-view = _private("framework.ops:EagerTensor._numpy")
-is_saving = _private("saved_model.save_context:in_save_context")
-_xla_context = _private("ops.control_flow_ops:get_enclosing_xla_context")
-_pack_tangents = _private("eager.forwardprop_util:pack_tangents")
+view = _private("tensorflow.python.framework.ops:EagerTensor._numpy")
+is_saving = _private("tensorflow.python.saved_model.save_context:in_save_context")
+_xla_context = _private("tensorflow.python.ops.control_flow_ops:get_enclosing_xla_context")
+_pack_tangents = _private("tensorflow.python.eager.forwardprop_util:pack_tangents")
 
-MISSING = ", ".join(_missing)
+MISSING = _private.missing()
 
 
 def has_tangents(tensors: Sequence[Array]) -> bool:

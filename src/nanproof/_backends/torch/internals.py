@@ -1,9 +1,8 @@
-"""Every private name of torch's that nanproof relies on.
+"""Every private name of torch's that the routes and `nanproof.torch` rely on.
 
 If a release drops one that the routes need, `MISSING` says which, and only the formulas run.
 """
 
-import functools
 import inspect
 import sys
 from collections.abc import Callable
@@ -15,29 +14,22 @@ import torch
 from torch.autograd import forward_ad
 from torch.utils import checkpoint
 
-_missing: list[str] = []
+from nanproof._core.private_names import PrivateNames
 
+_private = PrivateNames()
 
-def _private(owner: Any, path: str) -> Any:
-    try:
-        return functools.reduce(getattr, path.split("."), owner)
-    except AttributeError:
-        _missing.append(f"{owner.__name__}.{path}")
-        return None
-
-
-_transforms_are_active = _private(torch, "_C._are_functorch_transforms_active")
-_dispatch_modes = _private(torch, "_C._len_torch_dispatch_stack")
-_has_function_modes = _private(torch, "_C._is_torch_function_mode_enabled")
-_function_modes = _private(torch, "overrides._get_current_function_mode_stack")
-_is_jit_tracing = _private(torch, "_C._is_tracing")
-_assert_async = _private(torch, "_assert_async")
-_FunctionBase = _private(torch, "_C._FunctionBase")
-_private(forward_ad, "_current_level")
+_transforms_are_active = _private("torch:_C._are_functorch_transforms_active")
+_dispatch_modes = _private("torch:_C._len_torch_dispatch_stack")
+_has_function_modes = _private("torch:_C._is_torch_function_mode_enabled")
+_function_modes = _private("torch:overrides._get_current_function_mode_stack")
+_is_jit_tracing = _private("torch:_C._is_tracing")
+_assert_async = _private("torch:_assert_async")
+_FunctionBase = _private("torch:_C._FunctionBase")
+_private("torch.autograd.forward_ad:_current_level")
 # The shared library that links torch's OpenMP runtime.
-LIBRARY = _private(torch, "_C.__file__")
+LIBRARY = _private("torch:_C.__file__")
 
-MISSING = ", ".join(_missing)
+MISSING = _private.missing()
 
 
 class ModeOfOurOwn(torch.overrides.TorchFunctionMode):  # type: ignore[misc]

@@ -9,7 +9,8 @@ import torch
 from torch.nn.parameter import is_lazy
 from torch.optim import Optimizer
 
-from .arrays import gained_faults, is_inexact
+from ..arrays import gained_faults, is_inexact
+from . import internals
 
 
 def is_plain(x: Any) -> bool:
@@ -17,7 +18,7 @@ def is_plain(x: Any) -> bool:
     return (
         isinstance(x, torch.Tensor)
         and x.layout == torch.strided
-        and not (x.is_nested or x.is_meta or x._is_zerotensor())
+        and not (x.is_nested or x.is_meta or internals.is_zero_tensor(x))
         and type(x).__torch_dispatch__ is torch.Tensor.__torch_dispatch__
     )
 
@@ -83,11 +84,13 @@ class Journal:
             self._attributes[id(tensor), attribute] = tensor, getattr(tensor, attribute)
 
     def will_draw(self, generator: Any) -> None:
-        self._generators.setdefault(generator._cdata, (generator, generator.get_state()))
+        self._generators.setdefault(
+            internals.identity_of(generator), (generator, generator.get_state())
+        )
 
     def will_run(self, model: Any) -> None:
         for module in model.modules():  # for `self.buffer = ...`, which writes to no tensor
-            self._will_rebind(module._buffers, module._parameters)
+            self._will_rebind(*internals.tables_of(module))
 
     def will_train(self, in_reach: list[Any]) -> None:
         """Remember learning rates, and what schedulers and loss scalers have counted."""
@@ -102,7 +105,7 @@ class Journal:
             if isinstance(x, Optimizer) and "param_groups" in vars(x):
                 self._optimizers.append(x)
             elif isinstance(x, torch.amp.GradScaler):
-                self._will_rebind(vars(x).get("_per_optimizer_states"))
+                self._will_rebind(*internals.tables_of(x))
 
     def will_step(self, optimizer: Any) -> None:
         self.stepped[id(optimizer)] = optimizer

@@ -10,14 +10,14 @@ from typing import Any
 import torch
 from numpy.typing import NDArray
 from torch.overrides import TorchFunctionMode
-from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_flatten, tree_leaves, tree_unflatten
 
-from .operations import Operation
-from .provenance import Provenance
-from .sites import Site, describe, find_site, operation_name, owner_of, stack
-from .torch_state import Journal, is_plain
-from .trees import leaves
+from ..operations import Operation
+from ..provenance import Provenance
+from ..sites import Site, describe, find_site, operation_name, owner_of, stack
+from ..trees import leaves
+from . import internals
+from .internals import schema_of, tree_flatten, tree_leaves, tree_unflatten
+from .state import Journal, is_plain
 
 _SELECTIONS = {"where", "masked_fill", "fill"}  # tagged pointwise, but they ignore some operands
 _SHAPE_ONLY = ("_like", "new_empty", "new_empty_strided", "new_full")
@@ -27,11 +27,11 @@ def _written(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[A
     """Return the tensors that an operation writes to."""
     # Batch norm updates its running statistics without declaring it.
     is_batch_norm = "batch_norm" in func.__name__ and "backward" not in func.__name__
-    if not (func._schema.is_mutable or is_batch_norm):
+    if not (schema_of(func).is_mutable or is_batch_norm):
         return []
     written = [
         args[i] if i < len(args) else kwargs.get(parameter.name)
-        for i, parameter in enumerate(func._schema.arguments)
+        for i, parameter in enumerate(schema_of(func).arguments)
         if (parameter.alias_info and parameter.alias_info.is_write)
         or parameter.name.startswith("running_")
     ]
@@ -39,7 +39,7 @@ def _written(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[A
 
 
 def _replay(func: Any, flat: list[Any], spec: Any, probes: dict[int, NDArray[Any]]) -> list[Any]:
-    flat = [x.clone() if func._schema.is_mutable and is_plain(x) else x for x in flat]
+    flat = [x.clone() if schema_of(func).is_mutable and is_plain(x) else x for x in flat]
     for position, probe in probes.items():
         old = flat[position]
         flat[position] = torch.from_numpy(probe).to(old) if is_plain(old) else probe.item()
@@ -47,7 +47,7 @@ def _replay(func: Any, flat: list[Any], spec: Any, probes: dict[int, NDArray[Any
     return list(tree_leaves(func(*args, **kwargs)))
 
 
-class Operations(TorchDispatchMode):  # type: ignore[misc]
+class Operations(internals.DispatchMode):  # type: ignore[misc]
     def __init__(self, provenance: Provenance, journal: Journal) -> None:
         super().__init__()
         self.provenance = provenance
@@ -62,7 +62,7 @@ class Operations(TorchDispatchMode):  # type: ignore[misc]
     def __torch_dispatch__(
         self, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None
     ) -> Any:
-        with torch._C.DisableTorchFunction():
+        with internals.without_function_modes():
             return self.run(func, args, kwargs or {})
 
     def run(self, func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
@@ -116,7 +116,7 @@ class Operations(TorchDispatchMode):  # type: ignore[misc]
 
     def origin(self, primitive: str) -> tuple[str, Site, bool]:
         """Return the forward operation's name and site, and whether this is its backward."""
-        node = torch._C._current_autograd_node()
+        node = internals.current_node()
         backward = node is not None and not _is_recomputing()
         origin = applied = self.origin_of(node) if backward else None
         if origin is None:
@@ -130,7 +130,7 @@ class Operations(TorchDispatchMode):  # type: ignore[misc]
         return *origin, backward
 
     def origin_of(self, node: Any) -> tuple[str, Site] | None:
-        number = node._sequence_nr()
+        number = internals.number_of(node)
         position = bisect.bisect_left(self.node_numbers, number)
         is_exact = self.node_numbers[position : position + 1] == [number]
         if not is_exact and "CopySlices" in node.name():  # the one node made after its operation
@@ -139,7 +139,7 @@ class Operations(TorchDispatchMode):  # type: ignore[misc]
 
     def site(self, frames: list[Any]) -> Site:
         """Return the site, with the innermost module on the stack, and name its model's weights."""
-        modules = [f.f_locals.get("self") for f in frames if f.f_code is _MODULE_CALL]
+        modules = [f.f_locals.get("self") for f in frames if f.f_code is internals.MODULE_CALL]
         for module in reversed(modules):
             if id(module) not in self.layers:
                 self.models.append(module)  # keeps the ids in use
@@ -155,11 +155,10 @@ class Operations(TorchDispatchMode):  # type: ignore[misc]
 
 
 _ATTENTION_LAYERS = (torch.nn.MultiheadAttention, torch.nn.TransformerEncoderLayer)
-_MODULE_CALL = torch.nn.Module._call_impl.__code__
 
 
 def _last_node_number() -> int:
-    return int(torch._C._autograd._get_sequence_nr()) - 1
+    return int(internals.next_node_number()) - 1
 
 
 def _among(x: Any, tensors: list[Any]) -> bool:
@@ -175,8 +174,9 @@ def _is_recomputing() -> bool:
     """Tell whether checkpointing is running forward code again inside the backward pass."""
     if not torch.is_grad_enabled():
         return False
-    for filename, _, name in describe(stack()):
-        if name == "_engine_run_backward":
+    for frame in stack():
+        filename = frame.f_code.co_filename
+        if frame.f_code is internals.BACKWARD_PASS:
             break
         if filename.endswith("checkpoint.py") and owner_of(filename) == "framework":
             return True

@@ -13,14 +13,14 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from .arrays import framework_of, is_inexact
-from .call import Call
-from .causes import Kind
-from .operations import Operation
-from .overflows import LOUD_FUNCTIONS, is_overflow
-from .sites import describe, find_site, operation_name, owner_of, stack
-from .tracer import Tracer
-from .trees import leaves, map_leaves
+from ..arrays import framework_of, is_inexact
+from ..call import Call
+from ..causes import Kind
+from ..operations import Operation
+from ..overflows import LOUD_FUNCTIONS, is_overflow
+from ..sites import describe, find_site, operation_name, owner_of, stack
+from ..tracer import Tracer
+from ..trees import leaves, map_leaves
 
 _WARNINGS = {"overflow": Kind.OVERFLOW, "divide by zero": Kind.POLE, "invalid value": Kind.INVALID}
 _WRITERS = ("copyto", "fill", "fill_diagonal", "place", "put", "putmask", "setitem", "sort")

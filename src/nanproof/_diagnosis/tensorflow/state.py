@@ -4,25 +4,24 @@ import gc
 from typing import Any
 
 import tensorflow as tf
-from tensorflow.python.eager import record
-from tensorflow.python.ops.resource_variable_ops import BaseResourceVariable
 
-from .arrays import is_inexact
+from ..arrays import is_inexact
+from . import internals
 
 
 def read(handle: Any, dtype: Any) -> Any:
     """Return a variable's value. It shares the buffer, which is copied only if it is written."""
-    with record.stop_recording():
+    with internals.stop_recording():
         return tf.raw_ops.ReadVariableOp(resource=handle, dtype=dtype)
 
 
-def _live_variables() -> list[Any]:
+def live_variables() -> list[Any]:
     """Return every variable. The callback comes too late to save one that is being assigned."""
-    classes = [BaseResourceVariable]
+    classes = [internals.ResourceVariable]
     for cls in classes:
         classes += cls.__subclasses__()
     found = (x for x in gc.get_referrers(*classes) if type(x) in classes)
-    return [x for x in found if isinstance(vars(x).get("_handle"), tf.__internal__.EagerTensor)]
+    return [x for x in found if internals.has_eager_handle(x)]
 
 
 class Variables:
@@ -34,7 +33,7 @@ class Variables:
         self.changed: set[int] = set()
 
     def save(self) -> None:
-        for variable in _live_variables():
+        for variable in live_variables():
             handle = variable.handle
             self.live[id(handle)] = variable
             try:

@@ -7,13 +7,14 @@ from typing import Any
 import torch
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
-from .arrays import framework_of
-from .call import Call, Outcome
-from .provenance import Provenance
-from .torch_modes import Assignments, Operations
-from .torch_state import Journal, is_plain, state_of
-from .tracer import Tracer
-from .trees import Pairs
+from ..arrays import framework_of
+from ..call import Call, Outcome
+from ..provenance import Provenance
+from ..tracer import Tracer
+from ..trees import Pairs
+from . import internals
+from .modes import Assignments, Operations
+from .state import Journal, is_plain, state_of
 
 _OBSTACLES = ("requires grad", "requires_grad", "not differentiable", "require grad")
 
@@ -82,7 +83,7 @@ class TorchTracer(Tracer):
             # Reentrant checkpointing allows only backward(); the journal undoes its effects.
             for leaf in self.journal.leaves.values():
                 leaf.grad = None
-            with torch._C.DisableTorchFunction():  # this backward pass is not the function's own
+            with internals.without_function_modes():  # this backward pass is not the function's own
                 loss.backward()
             return self._stored_gradients()
         used = {id(node.variable): node.variable for node in nodes if hasattr(node, "variable")}

@@ -9,19 +9,19 @@ from typing import Any
 
 import jax
 import numpy as np
-from jax._src.core import EvalTrace, eval_jaxpr, eval_trace
 from jax.extend import source_info_util
 from jax.extend.core import set_current_trace
 from jax.tree_util import keystr
 from numpy.typing import NDArray
 
-from .arrays import framework_of, unwrap
-from .call import Call, Outcome
-from .operations import Operation, Replay
-from .provenance import Provenance
-from .sites import Frame, describe, find_site, operation_name, owner_of, stack
-from .tracer import Tracer
-from .trees import Pairs
+from ..arrays import framework_of, unwrap
+from ..call import Call, Outcome
+from ..operations import Operation, Replay
+from ..provenance import Provenance
+from ..sites import Frame, describe, find_site, operation_name, owner_of, stack
+from ..tracer import Tracer
+from ..trees import Pairs
+from .internals import EvalTrace, eval_jaxpr, eval_trace
 
 _ELEMENTWISE = frozenset(
     """abs acos acosh add add_any asin asinh atan atan2 atanh cbrt convert_element_type cos cosh

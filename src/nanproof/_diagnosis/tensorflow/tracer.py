@@ -8,17 +8,16 @@ from typing import Any
 
 import tensorflow as tf
 from numpy.typing import NDArray
-from tensorflow.python.eager import backprop, context, execute, imperative_grad, record
-from tensorflow.python.framework import op_callbacks, op_def_registry
 
-from .arrays import framework_of, is_inexact, unwrap
-from .call import Call, Outcome
-from .operations import Operation
-from .provenance import Provenance
-from .sites import NOWHERE, Site, describe, find_site, operation_name, stack
-from .tensorflow_state import Variables
-from .tracer import NeedsPlainArguments, Tracer
-from .trees import Pairs
+from ..arrays import framework_of, is_inexact, unwrap
+from ..call import Call, Outcome
+from ..operations import Operation
+from ..provenance import Provenance
+from ..sites import NOWHERE, Site, describe, find_site, operation_name, stack
+from ..tracer import NeedsPlainArguments, Tracer
+from ..trees import Pairs
+from . import internals
+from .state import Variables
 
 _ELEMENTWISE = frozenset(
     """Abs Acos Acosh Add AddN AddV2 Asin Asinh Atan2 Atanh Cast Cos Cosh Digamma Div Erfinv Exp
@@ -27,8 +26,6 @@ _ELEMENTWISE = frozenset(
     Tan Tanh TanhGrad Xdivy Xlog1py Xlogy""".split()  # noqa: SIM905
 )
 _READS = ("ReadVariableOp", "ResourceGather", "ResourceGatherNd", "VariableShape")
-_GRADIENT_RULE = backprop._gradient_function.__code__
-_BACKWARD_PASS = imperative_grad.imperative_grad.__code__
 
 
 def _replay(
@@ -38,7 +35,7 @@ def _replay(
         tf.constant(probes[i].astype(x.dtype.as_numpy_dtype)) if i in probes else x
         for i, x in enumerate(inputs)
     ]
-    return execute.quick_execute(op_type, count, inputs, attrs, context.context())
+    return internals.execute(op_type, count, inputs, attrs)
 
 
 def _float_tensors(call: Call) -> Pairs:
@@ -66,16 +63,13 @@ class TensorFlowTracer(Tracer):
 
     @contextmanager
     def tracing(self) -> Iterator[None]:
-        ran_eagerly, own_execute = tf.config.functions_run_eagerly(), execute.execute
+        ran_eagerly = tf.config.functions_run_eagerly()
         tf.config.run_functions_eagerly(True)
-        op_callbacks.add_op_callback(self._callback)
         try:
-            with self.tape:
+            with internals.after_each_operation(self._callback), self.tape:
                 self.tape.watch([x for _, x in self.arguments])
                 yield
         finally:
-            op_callbacks.remove_op_callback(self._callback)
-            execute.execute = own_execute
             tf.config.run_functions_eagerly(ran_eagerly)
 
     def _callback(
@@ -90,7 +84,7 @@ class TensorFlowTracer(Tracer):
         if graph is None and not self.is_busy:
             self.is_busy = self.may_differ_untraced = True
             try:
-                with record.stop_recording():
+                with internals.stop_recording():
                     name = op_type.decode() if isinstance(op_type, bytes) else op_type
                     self._record(name, list(inputs), attrs, list(outputs or ()))
             finally:
@@ -109,7 +103,7 @@ class TensorFlowTracer(Tracer):
             self._write_variables(op_type, handles, operation)
             return
         operation.elementwise = op_type in _ELEMENTWISE
-        definition = op_def_registry.get(op_type)
+        definition = internals.definition_of(op_type)
         if definition is not None and not definition.is_stateful:
             operation.replay = functools.partial(_replay, op_type, inputs, attrs, len(outputs))
         self.provenance.record(operation)
@@ -158,10 +152,10 @@ class TensorFlowTracer(Tracer):
         """Return the forward operation's name and site, and whether this is its backward."""
         backward = False
         for frame in stack():
-            if frame.f_code is _GRADIENT_RULE:
+            if frame.f_code is internals.GRADIENT_RULE:
                 if origin := self.origins.get(id(frame.f_locals["attr_tuple"])):
                     return *origin[1:], True
-            elif frame.f_code is _BACKWARD_PASS:
+            elif frame.f_code is internals.BACKWARD_PASS:
                 backward = True
                 break
         site = find_site(describe(stack()))
