@@ -3,7 +3,7 @@
 from nanproof._calls.checks import checks
 from nanproof._calls.dispatch import array_namespace, shape
 from nanproof._core.routes import Route, record_routes
-from nanproof._diagnosis import Explanation, check_finite, explain
+from nanproof._diagnosis import Explanation, NonFiniteError, check_finite, explain, watch
 from nanproof._functions.attention import attention
 from nanproof._functions.binary_losses import sigmoid_cross_entropy
 from nanproof._functions.divergences import (
@@ -43,6 +43,7 @@ __version__ = "0.2.0"
 
 __all__ = [
     "Explanation",
+    "NonFiniteError",
     "Route",
     "angle",
     "apply_where",
@@ -98,6 +99,7 @@ __all__ = [
     "std",
     "sum",
     "var",
+    "watch",
     "weight_entropy",
     "xlogx",
     "xlogy",

@@ -357,7 +357,7 @@ CASES = {
 
 
 def advised(report):
-    return [cure for cure in Cure if cure.value in str(report)]
+    return [cure for cure in Cure if cure.value.partition("{fill}")[0] in str(report)]
 
 
 @pytest.mark.parametrize("name", CASES)
@@ -365,7 +365,7 @@ def test_the_cure_is_advised_and_is_exact(name):
     cure, values, broken, cured, exact, dtype = CASES[name]
     x = torch.tensor(values, dtype=getattr(torch, dtype), requires_grad=True)
     report = nf.explain(broken, x)
-    assert f"Fix: {cure.value}" in str(report), str(report)
+    assert cure in advised(report), str(report)
     assert set(advised(report)) <= {cure, Cure.SQRT if cure is Cure.STD else cure}, str(report)
 
     with routes.suspended():  # compiling a kernel for each would take a minute

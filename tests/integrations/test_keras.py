@@ -21,7 +21,7 @@ def test_keras_suite(backend, saved_files):
     for package in ("keras", "scipy", backend):
         if importlib.util.find_spec(package) is None:
             pytest.skip(f"{package} is not installed")
-    suites = [HERE / f"keras_{part}suite.py" for part in ("", "losses_", "variables_")]
+    suites = [HERE / f"keras_{part}suite.py" for part in ("", "losses_", "variables_", "watch_")]
     suites += HERE.glob(f"keras_{backend}_suite.py")
     result = subprocess.run(
         [sys.executable, "-m", "pytest", "-q", "--noconftest", "-p", "no:cacheprovider", *suites],

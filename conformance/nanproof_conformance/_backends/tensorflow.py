@@ -11,8 +11,6 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-import nanproof
-
 from .._calls import Call
 from .._dtypes import Array
 from .base import (
@@ -91,6 +89,8 @@ def _with_unknown_shapes(program: Program) -> Program:
 
 def _with_late_sizes(program: Program, call: Call) -> Program:
     """Pass labels as a column. Cut each size to 1, at which it would broadcast with no error."""
+    import nanproof  # which the process that loads a saved function cannot
+
     graph = _with_unknown_shapes(program)
 
     def refuses(run: Program, *arguments: Any) -> bool:

@@ -49,6 +49,11 @@ def _temperatures(source: Source, batch: Batch) -> None:
     batch["temperature"] = np.where(source.chance(0.15, shape), 0, source.powers(-2, 2, shape))
 
 
+def _overflowed_hidden(source: Source, batch: Batch) -> None:
+    inputs.overflows("hidden")(source, batch)
+    batch["weight"][:, 0] = np.abs(batch["weight"][:, 0])  # so that a logit is +inf
+
+
 _CHUNKED = {"chunk_size": 2}
 _of_target = partial(Variant, draw=partial(_layers, labels="target"))
 _of_index = partial(Variant, draw=partial(_layers, labels="index"))
@@ -79,9 +84,7 @@ RECORDS = (
                 (_temperatures,),
                 ("temperature",),
             ),
-            _of_target(
-                "overflow", {**_CHUNKED, "reduction": "mean"}, (inputs.overflows("hidden"),)
-            ),
+            _of_target("overflow", {**_CHUNKED, "reduction": "mean"}, (_overflowed_hidden,)),
         ),
         positional=("hidden", "weight", "target"),
         never_negative=True,

@@ -60,6 +60,9 @@ class ArrayApiBackend(Backend):
 class DaskBackend(ArrayApiBackend):
     """Dask, which stays lazy, and keeps to the chunks of its input."""
 
+    def cast(self, array: Array, dtype: str) -> Array:
+        return array.astype(dtype)  # the namespace has no float16
+
     def one_at(self, index: Array, like: Array) -> Array:
         return self.xp.equal(self.xp.arange(like.shape[-1], chunks=like.chunks[-1:]), index)
 

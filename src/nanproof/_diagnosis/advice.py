@@ -24,6 +24,7 @@ _AT_MASKS = {
 _PATCHED = (Cure.ATTENTION, Cure.CROSS_ENTROPY, Cure.LOG_SOFTMAX, Cure.LOGSUMEXP, Cure.SOFTMAX)
 # The operations whose derivative fails at one point.
 _AT_POINTS = {"atan2": Cure.ATAN2, "entr": Cure.XLOGY, "xlogy": Cure.XLOGY}
+_ARITHMETIC = "add|sub|mul|div|neg|log|log1p?"
 
 
 def advise(fault: Cause, *, spoils_gradient_only: bool = False) -> list[Cure]:
@@ -54,6 +55,17 @@ def advise(fault: Cause, *, spoils_gradient_only: bool = False) -> list[Cure]:
     return [] if cure is None else [cure]
 
 
+def in_words(cure: Cure, culprit: Cause) -> str:
+    if cure is not Cure.APPLY_WHERE or culprit.context is None:
+        return cure.value
+    step = culprit.context.step
+    selections = step.after(f"{_ARITHMETIC} {_ARITHMETIC} where")
+    fills = {x.fill for where in selections for x in where.inputs if x.fill is not None}
+    if not selections or fills == {0}:
+        return cure.value.format(fill="")
+    return cure.value.format(fill=f", fill={fills.pop() if len(fills) == 1 else 'the_other_side'}")
+
+
 def _is_discarded(fault: Cause, culprit: Cause, step: Step) -> bool:
     """Tell whether the bad entry reached the gradient after something selected others."""
     if not step.is_elementwise or culprit.parent is not None:
@@ -62,8 +74,7 @@ def _is_discarded(fault: Cause, culprit: Cause, step: Step) -> bool:
         return True  # only a selection removes a NaN
     nan = next((link for link in fault.chain if link.backward and link.is_nan), None)
     is_unused = nan is not None and (Clue.ZERO_OPERAND in nan.clues or not culprit.backward)
-    arithmetic = "add|sub|mul|div|neg|log|log1p?"
-    return is_unused and bool(step.after(f"{arithmetic} {arithmetic} where|nan_to_num|nansum"))
+    return is_unused and bool(step.after(f"{_ARITHMETIC} {_ARITHMETIC} where|nan_to_num|nansum"))
 
 
 def _for_overflow(culprit: Cause, step: Step) -> Cure | None:

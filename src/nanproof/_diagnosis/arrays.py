@@ -36,6 +36,8 @@ def stored_values(x: Any) -> Any:
     if (torch := sys.modules.get("torch")) and isinstance(x, torch.Tensor):
         if hasattr(x, "to_local"):  # this process's shard of a DTensor
             return x.to_local()
+        if x.is_mkldnn:
+            return x.to_dense()
         if x.is_sparse:
             return x.coalesce().values()
         return x.values() if x.is_nested or x.layout != torch.strided else x
@@ -63,6 +65,18 @@ def is_inexact(x: Any) -> bool:
         case _:
             # The name catches bfloat16 and float8, which NumPy does not count as floats.
             return str(x.dtype.name).startswith(("float", "bfloat", "complex"))
+
+
+def has_memory(x: Any) -> bool:
+    """Tell whether a dense torch tensor has its entries. FSDP frees them between uses."""
+    return bool(x.untyped_storage().nbytes() or not x.numel())
+
+
+def is_traced(x: Any) -> bool:
+    framework = framework_of(x)
+    if framework == "jax":
+        return isinstance(x, sys.modules["jax"].core.Tracer)
+    return framework == "tensorflow" and not sys.modules["tensorflow"].executing_eagerly()
 
 
 def is_scalar(x: Any) -> bool:
@@ -123,20 +137,28 @@ def gained_faults(before: Any, after: Any) -> bool:
     return bool(is_new.any())
 
 
-def limits(x: Any) -> tuple[str, Any, float]:
-    """Return the name of an inexact array's dtype, and its largest and smallest normal numbers."""
+def limits(x: Any) -> tuple[str, Any, float, float]:
+    """Return an inexact array's dtype, its largest and smallest normal numbers, and its eps."""
     if framework_of(x) == "torch":
         name, info = str(x.dtype).removeprefix("torch."), sys.modules["torch"].finfo(x.dtype)
     else:
         name = getattr(x, "dtype", np.dtype(float)).name
         # ml_dtypes knows bfloat16 and float8 too, and is loaded wherever they occur.
         info = sys.modules.get("ml_dtypes", np).finfo(np.dtype(name))
-    return name, np.longdouble(info.max), float(info.smallest_normal)
+    return name, np.longdouble(info.max), float(info.smallest_normal), float(info.eps)
 
 
 def first_index(flags: NDArray[np.bool_]) -> Index:
     """Return the index of the first true entry."""
     return unravel(int(flags.argmax()), flags.shape)
+
+
+def bad_rows(values: NDArray[Any]) -> dict[str, Any]:
+    """Return the `length` of the first axis, and the `rows` along it that are not finite."""
+    if not values.ndim:
+        return {}
+    is_bad = ~np.isfinite(values).reshape(len(values), -1).all(1)
+    return {"length": len(values), "rows": tuple(np.flatnonzero(is_bad).tolist())}
 
 
 def unravel(position: int, shape: Index) -> Index:

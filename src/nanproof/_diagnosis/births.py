@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from .arrays import is_inexact, limits, to_numpy, unravel
+from .arrays import bad_rows, is_inexact, limits, to_numpy, unravel
 from .causes import Cause, Clue, Kind
 from .history import Context
 from .operations import Operation, show_all
@@ -35,7 +35,7 @@ def born(
     index = unravel(position, values.shape)
     operands = operation.operands_at(index, values.shape)
     is_nan = bool(np.isnan(values[index]))
-    dtype, largest, _ = limits(operation.results[output])
+    dtype, largest, *_ = limits(operation.results[output])
     with np.errstate(all="ignore"):
         clues = frozenset(_clues(operation, operands, context, largest))
     return Cause(
@@ -46,6 +46,7 @@ def born(
         time,
         f"{operation.primitive}({show_all(operands)}) = {values[index]!s}",
         index=index,
+        **bad_rows(values),
         backward=operation.backward,
         parent=parent,
         dtype=dtype,

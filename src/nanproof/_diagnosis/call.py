@@ -40,7 +40,7 @@ class Call:
         bindings = Bindings(self.objects, self.fn)
         try:
             result = self.fn(*self.args, **self.kwargs)
-            return Outcome(contents(result, "result"), _loss_in(result), updates=bindings.updates())
+            return Outcome(contents(result, "result"), loss_in(result), updates=bindings.updates())
         finally:
             bindings.restore()
 
@@ -100,7 +100,7 @@ def _variables(fn: Any) -> Iterator[tuple[str, Any]]:
             yield from {**scope.globals, **scope.nonlocals}.items()
 
 
-def _loss_in(result: Any) -> Any:
+def loss_in(result: Any) -> Any:
     """Return the scalar result, or its part named "loss", or a tuple's first or only scalar."""
     if framework_of(result):
         return result if is_scalar(result) else None

@@ -31,6 +31,7 @@ class Clue(enum.Enum):
     EMPTY_ROW = enum.auto()  # one has a row of -inf
     LENGTH_IN_RANGE = enum.auto()  # the dtype can hold the Euclidean length of the first
     MAY_BE_MISSING_DATA = enum.auto()  # a NaN in an input that is no weight
+    IN_STATE = enum.auto()  # in an input that is a weight, or an optimizer's state
 
 
 @dataclass(frozen=True, eq=False)
@@ -44,6 +45,8 @@ class Cause:
     time: int  # the number of the operation that made it; 0 for an input
     detail: str  # such as "div(1.0, 0.0) = inf"
     index: Index = ()
+    length: int = 0  # of the first axis of the array that it was made in
+    rows: Index = ()  # the places along that axis that are not finite
     backward: bool = False
     is_guess: bool = False
     parent: "Cause | None" = None

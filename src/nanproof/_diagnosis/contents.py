@@ -14,7 +14,7 @@ from typing import Any
 
 import numpy as np
 
-from .arrays import framework_of, stored_values, to_numpy, unwrap
+from .arrays import framework_of, has_memory, stored_values, to_numpy, unwrap
 from .trees import CYCLIC, MAX_DEPTH, TOO_DEEP, Pairs, attributes_of, children_of
 
 _LONGEST_ITERATOR = 100_000
@@ -28,6 +28,13 @@ class Unreadable:
     reason: str  # completes a sentence that starts with the part's path
 
 
+@dataclass(frozen=True)
+class _Attribute:
+    """What a module holds beside its weights. Often it is a setting, which may be infinite."""
+
+    value: Any
+
+
 def contents(tree: Any, path: str = "", *, use_up_iterators: bool = False) -> Pairs:
     """Return each array, float and `Unreadable` in `tree`, with its path.
 
@@ -38,6 +45,11 @@ def contents(tree: Any, path: str = "", *, use_up_iterators: bool = False) -> Pa
     visited: dict[int, Any] = {}
 
     def visit(node: Any, path: str, in_object: bool) -> None:
+        if isinstance(node, _Attribute):
+            start = len(found)
+            visit(node.value, path, in_object=True)
+            found[start:] = [pair for pair in found[start:] if _is_state(pair[1])]
+            return
         if _holds_no_floats(node) or (in_object and id(node) in visited):
             return
         if id(node) in above or len(above) > MAX_DEPTH:
@@ -59,6 +71,10 @@ def contents(tree: Any, path: str = "", *, use_up_iterators: bool = False) -> Pa
 
     visit(tree, path, in_object=False)
     return found
+
+
+def _is_state(x: Any) -> bool:
+    return math.isnan(x) if isinstance(x, float) else not isinstance(x, Unreadable)
 
 
 def is_leaf(x: Any) -> bool:
@@ -120,8 +136,11 @@ def _parts(node: Any, use_up_iterators: bool) -> Iterable[tuple[str, Any]] | Unr
     if isinstance(node, np.ndarray | np.void):
         return _numpy_parts(node)
     if is_leaf(node):
-        is_meta = framework_of(node) == "torch" and node.is_meta
-        return Unreadable("is on the meta device, and has no values") if is_meta else None
+        if framework_of(node) != "torch" or stored_values(node) is not node:
+            return None
+        if node.is_meta:
+            return Unreadable("is on the meta device, and has no values")
+        return None if has_memory(node) else Unreadable("has had its memory freed")
     if (state := _training_state(node)) is not None:
         return state
     if (children := children_of(node)) is not None:
@@ -152,6 +171,10 @@ def _training_state(node: Any) -> Pairs | None:
     for keras in filter(None, map(sys.modules.get, ("keras", "tf_keras"))):
         if isinstance(node, keras.optimizers.Optimizer | keras.metrics.Metric):
             return [(f".{getattr(v, 'path', v.name)}", v) for v in node.variables]
+        if isinstance(node, keras.callbacks.History):  # its model is not part of what `fit` found
+            return [(".history", node.history)]
+        if isinstance(node, keras.layers.Layer):  # on torch it is a module too
+            return None
     if (torch := sys.modules.get("torch")) is None:
         return None
     if isinstance(node, torch.optim.Optimizer):
@@ -163,15 +186,11 @@ def _training_state(node: Any) -> Pairs | None:
         return None
     parts = list(children_of(node) or ())
     parts += [(f"{step}.grad", x.grad) for step, x in parts if x.is_leaf]
+    own = vars(torch.nn.Module()).keys()
     for prefix, module in node.named_modules():
         parts += [
-            (f".{prefix}.{name}" if prefix else f".{name}", value)
+            (f".{prefix}.{name}" if prefix else f".{name}", _Attribute(value))
             for name, value in vars(module).items()
-            if name not in ("_parameters", "_buffers", "_modules") and _holds_array(value)
+            if name not in own
         ]
     return parts
-
-
-def _holds_array(value: Any) -> bool:
-    items = value.values() if isinstance(value, dict) else value
-    return any(map(framework_of, items if isinstance(value, dict | list | tuple) else [value]))

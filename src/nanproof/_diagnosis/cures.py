@@ -6,7 +6,7 @@ import enum
 class Cure(enum.Enum):
     ANGLE = "If this is the angle between two vectors, nf.angle(a, b) gives it, even at 0 and pi."
     APPLY_WHERE = (
-        "nf.apply_where(condition, fn, x) keeps the unselected side of a where out of the "
+        "nf.apply_where(condition, fn, x{fill}) keeps the unselected side of a where out of the "
         "gradient. Discarding a value afterwards is too late: its gradient of 0 times NaN or inf "
         "is NaN."
     )

@@ -3,6 +3,9 @@
 import re
 import sys
 from collections.abc import Callable, Iterator
+from contextlib import ExitStack
+from contextvars import ContextVar
+from types import FrameType
 from typing import Any
 
 from .call import Call
@@ -46,6 +49,7 @@ def explain(fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Explanation
 
     See Also
     --------
+    watch : Catch the first bad step of a run, and explain that.
     check_finite : List the arrays that are not finite.
 
     Examples
@@ -74,10 +78,26 @@ def explain(fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Explanation
 explain.autograph_info__ = None  # type: ignore[attr-defined]
 
 
+def explain_step(call: Call, frame: FrameType, *, just_once: bool) -> Explanation:
+    """Explain a whole training step, which takes its own gradients."""
+    site = find_site(describe(stack(frame)))
+    return _investigate(call, site, [], differentiate_arguments=False, confirm=not just_once)
+
+
+_explaining = ContextVar("explaining", default=False)
+is_explaining = _explaining.get
+
+
 def _investigate(
-    call: Call, site: Site, notes: list[str], *, differentiate_arguments: bool = True
+    call: Call,
+    site: Site,
+    notes: list[str],
+    *,
+    differentiate_arguments: bool = True,
+    confirm: bool = True,
 ) -> Explanation:
-    with Provenance() as provenance:
+    with ExitStack() as cleanup, Provenance() as provenance:
+        cleanup.callback(_explaining.reset, _explaining.set(True))
         tracers = {
             framework: _make_tracer(framework, provenance, differentiate_arguments)
             for framework in frameworks_of(call)
@@ -86,7 +106,7 @@ def _investigate(
         findings.notes += notes
         report = conclude(findings)
         used = {name: tracer for name, tracer in tracers.items() if tracer.may_differ_untraced}
-        return _confirm(call, used, findings, site) if report.ok and used else report
+        return _confirm(call, used, findings, site) if confirm and report.ok and used else report
 
 
 def _confirm(call: Call, tracers: dict[str, Tracer], findings: Findings, site: Site) -> Explanation:

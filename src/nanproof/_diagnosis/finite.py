@@ -1,11 +1,11 @@
 """`check_finite`."""
 
 import inspect
-import sys
 from typing import Any
 
-from .arrays import all_finite, census, framework_of, is_inexact, stored_values, to_numpy, unwrap
+from .arrays import census, is_inexact, is_traced, stored_values, to_numpy, unwrap
 from .contents import Unreadable, contents
+from .readings import are_finite, sizes_of
 from .trees import abridged
 
 _LISTED_REFUSALS = 5
@@ -15,7 +15,7 @@ _TRACED = Unreadable("is being traced; call check_finite outside jit, grad and t
 def check_finite(tree: Any) -> None:
     """Raise an error that lists every leaf of `tree` that holds a NaN or an infinity.
 
-    A finite leaf costs one reduction on its own device.
+    A finite leaf costs one reduction on its own device, and each device is waited for once.
 
     Parameters
     ----------
@@ -46,17 +46,23 @@ def check_finite(tree: Any) -> None:
             f"tree has type {type(tree).__name__}, which check_finite cannot look into; "
             "pass an array, a model, or a dict, list or tuple of them"
         )
-    faults, refusals = [], []
+    readable, refusals = [], []
     for path, found in contents(tree, use_up_iterators=True):
         leaf = unwrap(found)
         values = stored_values(leaf)
-        if _is_traced(values):
+        if is_traced(values):
             values = _TRACED
         if isinstance(values, Unreadable):
             refusals.append(f"tree{abridged(path)} {values.reason}")
-        elif is_inexact(values) and not all_finite(values):
-            note = "" if values is leaf else " of the stored values"
-            faults.append(f"  {path or 'the value'}: {census(to_numpy(values))}{note}")
+        elif is_inexact(values):
+            readable.append((path, values, "" if values is leaf else " of the stored values"))
+    arrays = [values for _, values, _ in readable]
+    finite = are_finite(arrays, sizes_of(arrays))
+    faults = [
+        f"  {path or 'the value'}: {census(to_numpy(values))}{note}"
+        for (path, values, note), is_finite in zip(readable, finite, strict=True)
+        if not is_finite
+    ]
     unchecked = "\n  ".join(["check_finite cannot check everything:", *refusals[:_LISTED_REFUSALS]])
     if faults:
         count = "1 leaf is" if len(faults) == 1 else f"{len(faults)} leaves are"
@@ -70,10 +76,3 @@ def check_finite(tree: Any) -> None:
 
 # AutoGraph then calls it as it is, and does not warn that it cannot rewrite it.
 check_finite.autograph_info__ = None  # type: ignore[attr-defined]
-
-
-def _is_traced(leaf: Any) -> bool:
-    framework = framework_of(leaf)
-    if framework == "jax":
-        return isinstance(leaf, sys.modules["jax"].core.Tracer)
-    return framework == "tensorflow" and not sys.modules["tensorflow"].executing_eagerly()

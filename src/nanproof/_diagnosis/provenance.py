@@ -12,10 +12,12 @@ from numpy.typing import NDArray
 
 from .arrays import (
     all_finite,
+    bad_rows,
     census,
     first_index,
     framework_of,
     is_inexact,
+    stored_values,
     to_numpy,
     unwrap,
 )
@@ -67,6 +69,7 @@ class Provenance:
             if is_inexact(x := unwrap(leaf)):
                 is_weight = getattr(x, "requires_grad", False) and x.is_leaf
                 is_weight = is_weight or hasattr(leaf, "trainable")
+                x = stored_values(x.detach()) if hasattr(x, "to_local") else x
                 self.shadow.name(x, name, "state" if is_weight else role)
 
     def record(self, operation: Operation) -> None:
@@ -205,6 +208,9 @@ class Provenance:
                     return earlier.labels
             if np.isnan(values).any() or (values.ndim and (values == np.inf).any()):
                 named = next((n for n in self.shadow.inputs() if _same(n.array, values)), None)
+            if named is None and np.isnan(values).any():  # a data pipeline is not traced
+                data = (n for n in self.shadow.inputs() if n.role != "state")
+                named = next((n for n in data if _has_a_bad_row_of(n.array, values)), None)
         labels = tainted.labels
         untracked = tainted.holding([UNTRACKED])
         nans, negative = np.isnan(values), values.real == -np.inf
@@ -233,10 +239,11 @@ class Provenance:
             original = values if named.array is x else to_numpy(named.array)
             held = str(value) if np.isfinite(original).all() else census(original)
             kind = Kind.INPUT if is_fault else Kind.MASK
-            clues = frozenset(
-                [Clue.MAY_BE_MISSING_DATA] if is_nan and named.role != "state" else []
-            )
-            return Cause(kind, is_nan, name, site, 0, f"{named.name} holds {held}", clues=clues)
+            cause = Cause(kind, is_nan, name, site, 0, f"{named.name} holds {held}")
+            if named.role == "state":
+                return replace(cause, clues=frozenset([Clue.IN_STATE]))
+            clues = frozenset([Clue.MAY_BE_MISSING_DATA] if is_nan else [])
+            return replace(cause, clues=clues, **bad_rows(original))
         if guess := self._guess(x, is_nan, operation):
             return replace(guess, is_guess=True)
         if not is_nan:
@@ -379,6 +386,15 @@ def _paint(tainted: Tainted, flags: Flags, label: int | None) -> None:
         tainted.labels = np.array(label, np.int32)
     else:
         tainted.labels = np.where(flags, np.array(label, np.int32), tainted.labels)
+
+
+def _has_a_bad_row_of(x: Any, batch: NDArray[Any]) -> bool:
+    if not batch.ndim or len(shape := getattr(x, "shape", ())) != batch.ndim:
+        return False
+    if tuple(shape[1:]) != batch.shape[1:] or all_finite(x):
+        return False
+    row, values = batch[bad_rows(batch)["rows"][0]], to_numpy(x)
+    return any(_same(values[i, ...], np.asarray(row)) for i in bad_rows(values)["rows"])
 
 
 def _same(x: Any, values: NDArray[Any]) -> bool:

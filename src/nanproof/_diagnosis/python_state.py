@@ -22,6 +22,7 @@ _OBJECTS_SEARCHED = 10_000
 _PARTS_SEARCHED = 1_000
 _BYTES_SAVED = 2**28
 _ABSENT = object()
+GENERATORS = (random.Random, np.random.RandomState, np.random.Generator)
 
 
 def objects_in(roots: Pairs) -> Pairs:
@@ -102,6 +103,13 @@ class Bindings:
         found = [pair for name, x in new for pair in contents(x, name.lstrip("."))]
         return [(name, x) for name, x in found if id(x) not in self._older]
 
+    def first_values(self) -> dict[str, Any]:
+        """Return what stood there, under the same names as `updates` gives."""
+        old = [(name, x) for name, x, read, _ in self._variables if _is_rebound(x, read())]
+        for path, holder, before in self._holders:
+            old += [(path + _step(holder, key), before[key]) for key, _ in _rebound(holder, before)]
+        return dict(pair for name, x in old for pair in contents(x, name.lstrip(".")))
+
     def restore(self) -> None:
         for _, old, read, write in self._variables:
             if _is_rebound(old, read()):
@@ -163,6 +171,9 @@ class HostState:
         """Return the arrays that have been written a NaN or an infinity."""
         arrays = self._arrays
         return [(path, x) for path, x, old in arrays if is_inexact(x) and gained_faults(old, x)]
+
+    def unchanged(self) -> Pairs:
+        return [(path, x) for path, x, old in self._arrays if x.tobytes() == old.tobytes()]
 
     def restore(self) -> None:
         for reset in self._resets:

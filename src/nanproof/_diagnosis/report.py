@@ -1,15 +1,18 @@
 """The report that `explain` returns."""
 
 import linecache
+import re
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
-from .advice import advise
+from .advice import advise, in_words
 from .causes import Cause, Clue, Kind
 from .overflows import LOUD_FUNCTIONS
 from .sites import Site
 
 Phase = Literal["input", "forward", "backward", "update"]
+
+NOT_POSITIVE_DEFINITE = "The matrix is not positive definite, at least once it is rounded."
 
 _LISTED_PARAMETERS = 8
 _LISTED_OVERFLOWS = 3
@@ -55,6 +58,10 @@ class Explanation:
     lineno: int | None = None
     parameters: tuple[str, ...] = ()
     _text: str = field(default="", repr=False, compare=False)
+    # For a watcher: the culprit's `length` and `rows`, and whether it was spoiled state.
+    _length: int = field(default=0, repr=False, compare=False)
+    _rows: tuple[int, ...] = field(default=(), repr=False, compare=False)
+    _is_in_state: bool = field(default=False, repr=False, compare=False)
 
     def __str__(self) -> str:
         return self._text
@@ -76,6 +83,7 @@ class Findings:
     overflows: list[Cause] = field(default_factory=list)  # whether or not they arrived
     notes: list[str] = field(default_factory=list)
     alarms: list[Cause] = field(default_factory=list)  # those whose limit nanproof took
+    gaps: list[str] = field(default_factory=list)  # what was not checked
 
 
 @dataclass(frozen=True)
@@ -96,6 +104,8 @@ def conclude(findings: Findings, target: str = "the result") -> Explanation:
     if findings.alarms and not (in_result or in_gradients or in_updates):
         in_result, target = findings.alarms, "the input of a nanproof function"
     faults = in_result or in_gradients or in_updates
+    if in_result and all(cause.is_guess for cause in in_result):  # such as a float in a history
+        faults = [cause for cause in in_updates if cause.is_nan and not cause.is_guess] or faults
     if not faults:
         return Explanation(ok=True, _text="\n".join(_all_clear(findings, target)))
 
@@ -121,7 +131,7 @@ def conclude(findings: Findings, target: str = "the result") -> Explanation:
 
     lines = [_headline(fault, culprit, phase, target), *_place(culprit.site), "", "Chain:"]
     lines += [f"  {number}. {_link(cause)}" for number, cause in enumerate(fault.chain, 1)]
-    lines += _zero(culprit) + damage
+    lines += _zero(culprit) + _about_the_matrix(culprit) + damage
     others = {_short(c.culprit.site) for c in faults if c.culprit} - {_short(culprit.site)}
     if others:
         lines.append(f"Other faults that reach {target}: {', '.join(sorted(others))}")
@@ -129,7 +139,8 @@ def conclude(findings: Findings, target: str = "the result") -> Explanation:
         lines.append("The value left the traced arrays, so this is only its likeliest origin.")
     if phase == "input":
         lines.append("Mend it at its source; nf.check_finite lists every bad array.")
-    lines += [f"Fix: {c.value}" for c in advise(fault, spoils_gradient_only=phase == "backward")]
+    for cure in advise(fault, spoils_gradient_only=phase == "backward"):
+        lines.append(f"Fix: {in_words(cure, culprit)}")
     blamed = {link.site for cause in faults for link in cause.chain}
     lines += _overflows([cause for cause in findings.overflows if cause.site not in blamed])
     return Explanation(
@@ -140,6 +151,9 @@ def conclude(findings: Findings, target: str = "the result") -> Explanation:
         lineno=culprit.site.lineno,
         parameters=parameters,
         _text="\n".join(lines + findings.notes),
+        _length=culprit.length,
+        _rows=culprit.rows,
+        _is_in_state=Clue.IN_STATE in culprit.clues,
     )
 
 
@@ -166,7 +180,7 @@ def _all_clear(findings: Findings, target: str) -> list[str]:
     origins = dict.fromkeys(_link(cause.chain[0]) for cause in findings.result)
     if origins:
         lines += ["The result holds deliberate infinities:", *(f"  {line}" for line in origins)]
-    return lines + findings.notes
+    return lines + findings.gaps + findings.notes
 
 
 def _overflows(causes: list[Cause]) -> list[str]:
@@ -192,15 +206,36 @@ def _zero(culprit: Cause) -> list[str]:
     is_at_point = culprit.kind is Kind.POLE or (
         culprit.is_nan and Clue.ZERO_OPERAND in culprit.clues
     )
-    if context is None or not is_at_point or culprit.parent:
+    if context is None or culprit.parent:
         return []
-    if rounding := context.rounding:
+    rounding = context.rounding
+    if rounding and (is_at_point or rounding.is_cancellation):
+        how = "cancellation, which leaves only rounding error" if rounding.is_cancellation else ""
         return [
-            "Its operand got there by rounding:",
+            f"Its operand got there by {how or 'rounding'}:",
             f"  {_short(rounding.site)}, {rounding.name}: {rounding.detail}",
         ]
+    if not is_at_point:
+        return []
     is_true_zero = context.is_truly_singular and not context.step.is_a("log1p|atanh")
     return ["Its operand is a true 0: no small number was rounded to it."] if is_true_zero else []
+
+
+def _about_the_matrix(culprit: Cause) -> list[str]:
+    """Say why a decomposition of a finite matrix fails."""
+    words = set(re.split("[_ ]", culprit.op.replace("self_adjoint_eig", "eigh")))
+    if culprit.parent or culprit.kind is Kind.INPUT or culprit.site.function:
+        return []
+    if "cholesky" in words and not culprit.backward:
+        return [NOT_POSITIVE_DEFINITE]
+    if words & {"eig", "eigh"}:
+        return ["The gradient of eigenvectors is infinite at repeated eigenvalues."]
+    if "svd" in words:
+        return [
+            "The gradient of singular vectors divides by the singular values and their gaps: look "
+            "for a 0 among them, or repeated eigenvalues of the matrix times its transpose."
+        ]
+    return []
 
 
 def _listed(title: str, names: tuple[str, ...]) -> list[str]:

@@ -1,5 +1,6 @@
 """Run a call, traced or untraced, and leave everything as it was."""
 
+import re
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
@@ -14,7 +15,7 @@ from .causes import Cause
 from .contents import Unreadable, contents, is_labelled
 from .provenance import Provenance
 from .python_state import HostState
-from .report import Findings, Phase, Sighting, conclude
+from .report import NOT_POSITIVE_DEFINITE, Findings, Phase, Sighting, conclude
 from .sites import Site
 from .tracer import NeedsPlainArguments, Tracer
 from .trees import Pairs, abridged
@@ -40,14 +41,20 @@ def run_traced(
         provenance.name_inputs(tables, role="data")
         try:
             outcome = _trace(call, tracers)
+        except NeedsPlainArguments:
+            raise
         except Exception as error:
             if any(t.differentiate_arguments and t.is_obstacle(error) for t in tracers.values()):
                 raise NeedsPlainArguments(error) from error
             _annotate(error, provenance, call, site)
             raise
 
+        def labelled(x: Any) -> Any:
+            owner = tracers.get(framework_of(x) or "")
+            return owner.value_of(x) if owner else x
+
         def causes(named: Pairs) -> list[tuple[str, list[Cause]]]:
-            return [(name, provenance.causes_in(_values(x), site)) for name, x in named]
+            return [(name, provenance.causes_in(labelled(_values(x)), site)) for name, x in named]
 
         # Before the state is restored, since the result may be a parameter or its gradient.
         updates = [*outcome.updates, *(pair for t in tracers.values() for pair in t.updates())]
@@ -56,8 +63,8 @@ def run_traced(
             causes(outcome.gradients),
             causes(updates),
             provenance.overflows.unmasked(),
-            _gaps(outcome),
-            provenance.alarms,
+            alarms=provenance.alarms,
+            gaps=_gaps(call, replace(outcome, updates=updates), tracers),
         )
         # These come after it, or the inputs that they are would be blamed for what they gained.
         written = [(name, provenance.shadow.copy(x)) for name, x in host.updates()]
@@ -73,28 +80,37 @@ def _trace(call: Call, tracers: dict[str, Tracer]) -> Outcome:
         outcome = tracers.get("jax", next(iter(tracers.values()))).run(call)
         if owner := tracers.get(framework_of(outcome.loss) or ""):
             outcome.gradients = owner.gradients(call, outcome.loss)
+    outcome.result += [pair for tracer in tracers.values() for pair in tracer.own_losses()]
     if not outcome.gradients:
         outcome.gradients = [pair for tracer in tracers.values() for pair in tracer.own_gradients()]
     return outcome
 
 
-def _gaps(outcome: Outcome) -> list[str]:
+def _gaps(call: Call, outcome: Outcome, tracers: dict[str, Tracer]) -> list[str]:
     """Say what was not checked."""
     notes = [
         f"Not checked: {abridged(name)} {x.reason}."
         for name, x in outcome.result
         if isinstance(x, Unreadable)
     ]
-    could_have_gradient = any(framework_of(x) not in (None, "numpy") for _, x in outcome.result)
-    if could_have_gradient and outcome.loss is None and not outcome.gradients:
-        notes.append("The result holds no scalar loss, so no gradient was taken.")
-    return notes
+    if outcome.gradients:
+        owner = tracers.get(framework_of(outcome.loss) or "")
+        return notes + (owner.unchecked(call) if owner else [])
+    if any(framework_of(x) not in (None, "numpy") for _, x in outcome.updates):
+        return [*notes, "No gradient was checked, except through the state that was updated."]
+    if all(framework_of(x) in (None, "numpy") for _, x in outcome.result):
+        return [*notes, "No gradient was taken, since the result holds no differentiable array."]
+    if outcome.loss is None:
+        return [*notes, "The result holds no scalar loss, so no gradient was taken."]
+    return [*notes, "No gradient was taken: explain found no argument or parameter to vary."]
 
 
 def _annotate(error: Exception, provenance: Provenance, call: Call, site: Site) -> None:
     given = (cause for _, x in call.leaves() for cause in provenance.causes_in(_values(x), site))
     causes = [provenance.latest_fault] if provenance.latest_fault else list(given)
     findings = Findings(causes, overflows=provenance.overflows.unmasked())
+    if re.search("not positive.definite", str(error)) and not causes:
+        findings.notes.append(NOT_POSITIVE_DEFINITE)
     report = conclude(findings, target="the values before this exception")
     error.add_note(f"nanproof.explain: {report}")
     error.__dict__["explanation"] = report

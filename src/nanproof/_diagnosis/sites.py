@@ -15,9 +15,14 @@ Owner = Literal["tracer", "nanproof", "framework", "library", "user"]
 
 _HERE = Path(__file__).parent
 _STANDARD_LIBRARY = Path(sysconfig.get_path("stdlib"))
-_FRAMEWORKS = {"array_api_compat", "jax", "jaxlib", "keras", "numpy", "tensorflow", "torch"}
+_FRAMEWORKS = {"jax", "jaxlib", "keras", "numpy", "tensorflow", "torch"}
+_FRAMEWORKS |= {"array_api_compat", "optree"}
 # Every operation of a patched model is called from these, whether or not nanproof serves it.
 _PASS_THROUGH = {"_coverage.py", "_inference.py", "_mode.py", "_patch.py"}
+# Keras counts as a framework, but these parts of it hold formulas, as a library does.
+_KERAS_PARTS = re.compile(
+    r"keras.src.(activations|constraints|layers(?!.layer\.py)|losses|optimizers|regularizers)\b"
+)
 _SYNONYMS = {
     "add_v2": "add",
     "arccos": "acos",
@@ -44,7 +49,7 @@ class Site:
     lineno: int
     function: str | None = None  # the nanproof function that the line called
     inside: Frame | None = None  # the innermost line of another library that the line called
-    layer: str | None = None  # the path of the innermost torch module
+    layer: str | None = None  # the path of the innermost torch module, Keras layer or JAX scope
     is_patchable: bool = False  # whether a torch module that the user did not write asked for it
     is_alarm: bool = field(default=False, compare=False)  # see `_formulas/overflow.py`
 
@@ -62,7 +67,7 @@ def operation_name(name: str) -> str:
 def owner_of(filename: str) -> Owner:
     """Tell whose code a file holds."""
     path = Path(filename)
-    if path.is_relative_to(_HERE):
+    if path.is_relative_to(_HERE) or (path.is_relative_to(_HERE.parent) and path.stem == "_watch"):
         return "tracer"
     if path.parent == _HERE.parent / "torch" and path.name in _PASS_THROUGH:
         return "framework"
@@ -87,27 +92,39 @@ def describe(frames: Iterable[FrameType]) -> Iterator[Frame]:
     return ((f.f_code.co_filename, f.f_lineno, f.f_code.co_name) for f in frames)
 
 
+def keras_layer(frames: Iterable[FrameType]) -> str | None:
+    """Return the path of the innermost Keras layer that is being called."""
+    keras = sys.modules.get("keras")
+    for frame in frames if keras else ():
+        layer = frame.f_locals.get("self") if frame.f_code.co_name == "__call__" else None
+        if keras and isinstance(layer, keras.Layer):
+            return str(layer.path or layer.name)
+    return None
+
+
 def find_site(frames: Iterable[Frame], layer: str | None = None) -> Site:
     """Return the innermost line of the user's own.
 
     If the explained function is all library code, that is the library's line; if it is all
     framework code, the line that called `explain`.
     """
-    function = inside = None
+    function = inside = in_keras = None
     is_alarm = False
     outermost: Frame = ("<unknown>", 0, "")
     for outermost in frames:
         filename, lineno, name = outermost
         owner = owner_of(filename)
         if owner == "user":
-            return Site(filename, lineno, function, inside, layer, is_alarm=is_alarm)
+            return Site(filename, lineno, function, inside or in_keras, layer, is_alarm=is_alarm)
         if owner == "library" and inside is None:
             inside = outermost
+        elif owner == "framework" and in_keras is None and _KERAS_PARTS.search(filename):
+            in_keras = outermost
         elif owner == "nanproof" and inside is None:
             is_alarm, name = is_alarm or name == "_alarm", name.removeprefix("_strict_")
             if function is None or name in getattr(sys.modules["nanproof"], "__all__", ()):
                 function = name
-        elif owner == "tracer" and name == "explain" and inside is not None:
+        elif owner == "tracer" and name == "_investigate" and inside is not None:
             break
     filename, lineno, _ = inside or outermost
     return Site(filename, lineno, function, None, layer, is_alarm=is_alarm)

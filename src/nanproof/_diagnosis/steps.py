@@ -1,6 +1,7 @@
 """The forward computation as a graph of names, with no values, for matching patterns in."""
 
 import math
+import re
 import weakref
 from collections.abc import Iterator
 from contextlib import suppress
@@ -44,6 +45,7 @@ _COMPOSITES = frozenset(
     xlogy""".split()  # noqa: SIM905
 )
 _LARGEST_EPSILON = 1e-3
+_FACTORIES = re.compile(r"(new_)?(zeros|ones|full|fill)(_like)?|scalar_tensor")
 
 
 def common_name(name: str) -> str:
@@ -63,6 +65,7 @@ class Step:
     inputs: "list[Step]" = field(default_factory=list, repr=False)
     users: "list[Step]" = field(default_factory=list, repr=False)
     constant: float | None = None  # the value of a scalar input
+    fill: float | None = None  # that, or the one value of an array such as `ones_like` makes
     is_scaling: bool = False  # a product or a quotient with one factor for each row
     is_elementwise: bool = False
 
@@ -139,6 +142,8 @@ class Graph:
             factors = {"mul": operands, "div": operands[1:]}.get(step.name, [])
             step.is_scaling = any(map(_is_per_row, factors))
             step.is_elementwise = operation.elementwise and not is_composite
+        if _FACTORIES.fullmatch(name) and operation.results and is_inexact(operation.results[0]):
+            step.fill = _shortest(operation.results[0])
         if step.is_a("norm|other_norm") and name == "norm":
             step.name = "norm" if _is_euclidean(operation, step) else "other_norm"
         self._composite = ((operation.site, name), step) if is_composite else None
@@ -161,6 +166,7 @@ class Graph:
         step = Step("input")
         if isinstance(x, int) or (is_inexact(x) and math.prod(getattr(x, "shape", ())) == 1):
             step.constant = to_numpy(x).item().real
+            step.fill = _shortest(x)
         self._remember(x, step)
         return step
 
@@ -172,6 +178,12 @@ class Graph:
 
     def clear(self) -> None:
         self._makers.clear()
+
+
+def _shortest(x: Any) -> float | None:
+    """Return the first entry, with the fewest digits that give it in its dtype."""
+    first = to_numpy(x).flat[:1]
+    return float(str(first[0].real)) if first.size else None
 
 
 def _is_per_row(x: Any) -> bool:

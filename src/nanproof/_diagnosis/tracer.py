@@ -38,6 +38,14 @@ class Tracer(abc.ABC):
         """Return the named gradients of a scalar."""
         return []
 
+    def own_losses(self) -> Pairs:
+        """Return the losses that the function differentiated itself, and may not have returned."""
+        return []
+
+    def unchecked(self, call: Call) -> list[str]:
+        """Say which gradients were not taken, though a loss has them."""
+        return []
+
     def own_gradients(self) -> Pairs:
         """Return the named gradients that the function stored itself."""
         return []
@@ -61,6 +69,10 @@ class Tracer(abc.ABC):
     def is_obstacle(self, error: Exception) -> bool:
         """Tell whether `error` only says that an argument cannot be differentiated."""
         return False
+
+    def value_of(self, x: Any) -> Any:
+        """Return the array that bears the labels of `x`, which may be a variable."""
+        return x
 
     def name_of(self, x: Any, default: str) -> str:
         named = self.provenance.shadow.named(x)

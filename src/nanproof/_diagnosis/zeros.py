@@ -12,7 +12,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from .arrays import first_index, framework_of, is_inexact, limits, to_numpy
+from .arrays import all_finite, first_index, framework_of, is_inexact, limits, to_numpy
+from .cancellation import cancelled
 from .operations import Flags, Operation, Tainted, reach, show_all
 from .shadow import Labels, Shadow, storage_of
 from .sites import Site
@@ -46,6 +47,7 @@ class Rounding:
     name: str
     site: Site
     detail: str
+    is_cancellation: bool = False
 
 
 class Zeros:
@@ -74,9 +76,14 @@ class Zeros:
         if name == "pow" and np.all(to_numpy(operation.operands[-1]).real >= 1):
             return False
         x, snapshot = operation.operands[position], operation.values(position)
-        if not (framework_of(x) or isinstance(x, int | float)) or not _has(snapshot, magnitude):
+        if not (framework_of(x) or isinstance(x, int | float)):
             return False
         search = _Search(list(self._recent), self._graph)
+        if not _has(snapshot, magnitude):
+            is_root = name in ("sqrt", "rsqrt") and operation.results and framework_of(x)
+            if not is_root or all_finite(operation.results[0]):
+                return False
+            return search.negative_by_cancellation(x, len(self._recent))[0] or False
         with np.errstate(all="ignore"):
             values = to_numpy(snapshot)
             labels = search.labels(x, values, len(self._recent))[np.abs(values) == magnitude]
@@ -130,6 +137,15 @@ class _Search:
         self.is_complete &= not self._graph.is_made(x)
         return none
 
+    def negative_by_cancellation(self, x: Any, end: int) -> tuple[Rounding | None, Flags]:
+        """Return the cancellation that made entries of `x` negative, if one did, and those."""
+        for operation, step in reversed(self._recent[:end]):
+            if operation.results and operation.results[0] is x and is_inexact(x):
+                values = to_numpy(x)
+                flags = np.asarray(cancelled(operation, step, values) & (values < 0))
+                return _cancellation(operation, step, values, flags), flags
+        return None, np.array(False)
+
     def _label(self, time: int, output: int, values: NDArray[Any]) -> None:
         operation, step = self._recent[time]
         floats = [i for i, x in enumerate(operation.operands) if is_inexact(x)]
@@ -145,6 +161,14 @@ class _Search:
                 detail = _describe(operation, output, values, part, adds_nothing=adds_nothing)
                 self.roundings.append(Rounding(step, operation.name, operation.site, detail))
                 labels = np.where(part, len(self.roundings), labels)
+        flags = cancelled(operation, step, values) & (values == 0) if not output else False
+        found = [(_cancellation(operation, step, values, flags & (labels == 0)), flags)]
+        if common_name(operation.primitive) in ("clamp", "relu"):  # which turns the error into 0
+            found += [self.negative_by_cancellation(operation.operands[i], time) for i in floats]
+        for cancellation, flags in found:
+            if cancellation is not None:
+                self.roundings.append(cancellation)
+                labels = np.where(flags & (labels == 0), len(self.roundings), labels)
         self.is_complete &= _zeros_are_understood(operation, values, operands)
         self._shadow.write(operation.results[output], np.asarray(labels, np.int32))
 
@@ -169,6 +193,17 @@ class _Search:
             self.is_complete &= flags is not None
             labels = labels if flags is None else np.where(flags, label, labels)
         return labels
+
+
+def _cancellation(
+    operation: Operation, step: Step, values: NDArray[Any], flags: Flags
+) -> Rounding | None:
+    if not np.any(flags):
+        return None
+    index = first_index(np.asarray(flags))
+    operands = show_all(operation.operands_at(index, values.shape))
+    detail = f"{operation.primitive}({operands}) = {values[index]!s}"
+    return Rounding(step, operation.name, operation.site, detail, is_cancellation=True)
 
 
 def _rounded(operation: Operation, output: int, values: NDArray[Any], operands: Operands) -> Flags:
@@ -223,7 +258,7 @@ def _describe(
 ) -> str:
     index = first_index(born)
     operands = operation.operands_at(index, values.shape)
-    dtype, _, smallest = limits(operation.results[output])
+    dtype, _, smallest, _ = limits(operation.results[output])
     limit = f"in {dtype}, whose smallest normal value is {smallest:.3g}"
     if values[index] != 0:
         how = f"after rounding to {dtype}"

@@ -1,4 +1,4 @@
-"""Regularizers, constraints, layers and losses for Keras 3, on any of its backends.
+"""Regularizers, constraints, layers, losses and a watcher for Keras 3, on any of its backends.
 
 Importing this module registers them and nanproof's functions, so that ``keras.saving.load_model``
 can find them.
@@ -7,6 +7,7 @@ can find them.
 from nanproof.keras._config import register_functions
 from nanproof.keras._layers import LogSoftmax, Softmax
 from nanproof.keras._losses import BinaryCrossEntropy, CrossEntropy, KLDivergence
+from nanproof.keras._watch import Watch
 from nanproof.keras._weights import EntropyRegularizer, ReplaceNaN
 
 __all__ = [
@@ -17,6 +18,7 @@ __all__ = [
     "LogSoftmax",
     "ReplaceNaN",
     "Softmax",
+    "Watch",
 ]
 
 register_functions()

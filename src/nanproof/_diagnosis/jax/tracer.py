@@ -2,9 +2,12 @@
 
 import functools
 import itertools
+import re
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
+from dataclasses import replace
+from types import MethodType
 from typing import Any
 
 import jax
@@ -14,14 +17,15 @@ from jax.extend.core import set_current_trace
 from jax.tree_util import keystr
 from numpy.typing import NDArray
 
-from ..arrays import framework_of, unwrap
+from ..arrays import framework_of, is_inexact, unwrap
 from ..call import Call, Outcome
 from ..operations import Operation, Replay
 from ..provenance import Provenance
 from ..sites import Frame, describe, find_site, operation_name, owner_of, stack
-from ..tracer import Tracer
-from ..trees import Pairs
+from ..tracer import NeedsPlainArguments, Tracer
+from ..trees import Pairs, leaves
 from .internals import EvalTrace, eval_jaxpr, eval_trace
+from .state import FlaxState, KerasState, flax_variables, is_flax_object, model_in_a_loop
 
 _ELEMENTWISE = frozenset(
     """abs acos acosh add add_any asin asinh atan atan2 atanh cbrt convert_element_type cos cosh
@@ -30,6 +34,7 @@ _ELEMENTWISE = frozenset(
 )
 _CALLS = ("checkpoint", "remat2", "jit")
 _PUBLIC_FOLDERS = tuple(f"/jax/_src/{name}/" for name in ("lax", "nn", "numpy", "ops", "scipy"))
+_NO_LAYERS = ("", "checkpoint", "rematted_computation")
 _FORWARDERS = ("array_methods.py", "ufunc_api.py", "vectorize.py")
 
 
@@ -54,6 +59,12 @@ def _called_function(frames: list[Frame]) -> str | None:
     return name
 
 
+def _scope(names: Any) -> str | None:
+    """Return the path of named scopes, as Keras and Flax open one for each layer."""
+    scopes = re.sub(r"\w+\(|\)", "", str(names)).split("/")
+    return "/".join(scope for scope in scopes if scope not in _NO_LAYERS) or None
+
+
 def _replay(
     primitive: Any, args: list[Any], params: dict[str, Any], probes: dict[int, NDArray[Any]]
 ) -> Any:
@@ -67,12 +78,15 @@ def _evaluate(jaxpr: Any, *args: Any) -> list[Any]:
 
 
 class _Primitives(EvalTrace):  # type: ignore[misc]
-    def __init__(self, provenance: Provenance) -> None:
+    def __init__(self, provenance: Provenance, enters_loop: Callable[[Any], None]) -> None:
         super().__init__()
-        self.provenance = provenance
+        self.provenance, self.enters_loop = provenance, enters_loop
         self.was_used = False
 
     def process_primitive(self, primitive: Any, args: Any, params: dict[str, Any], /) -> Any:
+        if (model := model_in_a_loop(stack())) is not None:
+            with set_current_trace(eval_trace):
+                self.enters_loop(model)
         with set_current_trace(self):
             if (results := self.step_into(primitive.name, list(args), params)) is not None:
                 return results
@@ -105,7 +119,7 @@ class _Primitives(EvalTrace):  # type: ignore[misc]
             Operation(
                 operation_name(_called_function(frames) or name),
                 name,
-                find_site(itertools.chain(frames, describe(stack()))),
+                find_site(itertools.chain(frames, describe(stack())), _scope(source.name_stack)),
                 [*args, *exponent],
                 results,
                 backward="transpose" in str(source.name_stack),
@@ -149,14 +163,18 @@ class _KeepingArguments(EvalTrace):  # type: ignore[misc]
             return fun.call_wrapped(*args)
 
 
-def _variables(call: Call) -> list[tuple[str, Any]]:
-    """Return the trainable Keras variables in sight that hold JAX arrays."""
+def _keras_variables(call: Call) -> Pairs:
+    """Return those in sight that hold JAX arrays."""
     found = {
         id(x): (name, x)
         for name, x in call.captured() + call.leaves()
-        if unwrap(x) is not x and framework_of(unwrap(x)) == "jax" and x.trainable
+        if unwrap(x) is not x and framework_of(unwrap(x)) == "jax"
     }
     return list(found.values())
+
+
+def _variables(call: Call) -> Pairs:
+    return [(name, x) for name, x in _keras_variables(call) if x.trainable]
 
 
 def _run_in_keras_scope(call: Call, values: list[tuple[Any, Any]]) -> Outcome:
@@ -164,10 +182,10 @@ def _run_in_keras_scope(call: Call, values: list[tuple[Any, Any]]) -> Outcome:
     keras = sys.modules.get("keras")
     if keras is None or keras.backend.backend() != "jax":
         return call.run()
+    names = {id(x): name for name, x in call.captured() + call.leaves()}
     with keras.StatelessScope(values) as scope:
         before = dict(scope.state_mapping)
         outcome = call.run()
-    names = {id(x): name for name, x in call.captured() + call.leaves()}
     outcome.updates += [
         (names.get(key, "a Keras variable"), x)
         for key, x in scope.state_mapping.items()
@@ -182,7 +200,17 @@ def _map_arguments(call: Call, change: Callable[[str, Any], Any]) -> Call:
     def in_pytree(path: str, tree: Any) -> Any:
         return jax.tree.map_with_path(lambda keys, x: change(path + keystr(keys), x), tree)
 
-    return call.map(in_pytree)
+    call = call.map(in_pytree)
+    if (model := _flax_model(call)) is None:
+        return call
+    own = in_pytree("self", model)
+    return replace(call, fn=own if call.fn is model else MethodType(call.fn.__func__, own))  # type: ignore[attr-defined]
+
+
+def _flax_model(call: Call) -> Any:
+    """Return the NNX module that is called, or whose method is."""
+    model = call.fn.__self__ if isinstance(call.fn, MethodType) else call.fn
+    return model if is_flax_object(model) else None
 
 
 @contextmanager
@@ -196,10 +224,50 @@ class JaxTracer(Tracer):
         super().__init__(provenance, differentiate_arguments)
         self.pullback: Any = None
         self.names: list[str] = []
+        self.flax, self.keras = FlaxState([]), KerasState()
+        self._models: list[Any] = []
+
+    def prepare(self, call: Call) -> Call:
+        self.flax = FlaxState(flax_variables(call.objects))
+        self.provenance.name_inputs(list(self.flax.first_values.items()), role="state")
+        if not self.differentiate_arguments:
+            self.keras.save(x for _, x in _keras_variables(call))
+        return call
+
+    def _enters_loop(self, model: Any) -> None:
+        """Keras reads its data before it takes the values out of the variables."""
+        if self.differentiate_arguments:
+            raise NeedsPlainArguments("Keras's own loop is running.")
+        if not any(model is known for known in self._models):
+            self._models.append(model)
+            optimizer = getattr(model, "optimizer", None)
+            if optimizer is not None and model.built and not optimizer.built:
+                optimizer.build(model.trainable_variables)
+            saved = self.keras.save([*model.variables, *getattr(optimizer, "variables", ())])
+            self.provenance.name_inputs(saved, role="state")
+
+    def _run_plainly(self, call: Call) -> Outcome:
+        return _run_in_keras_scope(call, []) if self.differentiate_arguments else call.run()
+
+    def updates(self) -> Pairs:
+        return self.flax.updates() + self.keras.updates()
+
+    def restore(self) -> None:
+        self.flax.restore()
+        self.keras.restore()
+
+    def unchecked(self, call: Call) -> list[str]:
+        own = {id(x) for _, x in leaves(_flax_model(call))}
+        arrays = ((name, x) for name, x in call.captured() if framework_of(x) == "jax")
+        held = [name for name, x in arrays if id(x) not in own]
+        if not held:
+            return []
+        others = " and the other arrays" if len(held) > 1 else ""
+        return [f"No gradient was taken for {held[0]}{others} that the function closes over."]
 
     @contextmanager
     def tracing(self) -> Iterator[None]:
-        trace = _Primitives(self.provenance)
+        trace = _Primitives(self.provenance, self._enters_loop)
         with jax.disable_jit(), _running_on(trace):
             yield
         self.may_differ_untraced = trace.was_used
@@ -209,13 +277,14 @@ class JaxTracer(Tracer):
 
     def run(self, call: Call) -> Outcome:
         is_jax = any(framework_of(x) == "jax" for _, x in call.leaves()) or _variables(call)
+        is_jax = is_jax or _flax_model(call) is not None
         if is_jax and self.differentiate_arguments:
             return self._linearize(call)
-        return _run_in_keras_scope(call, [])
+        return self._run_plainly(call)
 
     def run_untraced(self, call: Call, *, differentiate_arguments: bool) -> Outcome:
         if not differentiate_arguments:
-            return _run_in_keras_scope(call, [])
+            return self._run_plainly(call)
         outcome = self._linearize(call)
         if framework_of(outcome.loss) == "jax":
             outcome.gradients = self.gradients(call, outcome.loss)
@@ -232,7 +301,8 @@ class JaxTracer(Tracer):
 
     def _linearize(self, call: Call) -> Outcome:
         """Run the function under `jax.vjp`, and keep the pullback of its loss."""
-        wanted = {id(x) for _, x in call.float_arguments()}
+        weights = [pair for pair in leaves(_flax_model(call)) if is_inexact(pair[1])]
+        wanted = {id(x) for _, x in call.float_arguments() + weights}
         primals: dict[str, Any] = {}
 
         def collect(path: str, x: Any) -> Any:
@@ -250,10 +320,9 @@ class JaxTracer(Tracer):
 
         def function(values: list[Any]) -> tuple[Any, list[Any]]:
             given = dict(zip(self.names, values, strict=True))
-            weights = [(variable, given.pop(name)) for name, variable in variables]
-            outcomes.append(
-                outcome := _run_in_keras_scope(_map_arguments(call, given.get), weights)
-            )
+            in_keras = [(variable, given.pop(name)) for name, variable in variables]
+            outcome = _run_in_keras_scope(_map_arguments(call, given.get), in_keras)
+            outcomes.append(outcome)
             arrays = [x for _, x in outcome.result + outcome.updates if framework_of(x) == "jax"]
             return outcome.loss if framework_of(outcome.loss) == "jax" else None, arrays
 

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
 from typing import Any
+from warnings import catch_warnings, filterwarnings
 
 import tensorflow as tf
 from numpy.typing import NDArray
@@ -13,7 +14,7 @@ from ..arrays import framework_of, is_inexact, unwrap
 from ..call import Call, Outcome
 from ..operations import Operation
 from ..provenance import Provenance
-from ..sites import NOWHERE, Site, describe, find_site, operation_name, stack
+from ..sites import NOWHERE, Site, describe, find_site, keras_layer, operation_name, stack
 from ..tracer import NeedsPlainArguments, Tracer
 from ..trees import Pairs
 from . import internals
@@ -66,7 +67,8 @@ class TensorFlowTracer(Tracer):
         ran_eagerly = tf.config.functions_run_eagerly()
         tf.config.run_functions_eagerly(True)
         try:
-            with internals.after_each_operation(self._callback), self.tape:
+            with internals.after_each_operation(self._callback), self.tape, catch_warnings():
+                filterwarnings("ignore", ".*does not apply to tf.data functions")
                 self.tape.watch([x for _, x in self.arguments])
                 yield
         finally:
@@ -92,6 +94,8 @@ class TensorFlowTracer(Tracer):
         return None if graph is None else outputs
 
     def _record(self, op_type: str, inputs: list[Any], attrs: Any, outputs: list[Any]) -> None:
+        if op_type.startswith("Optional"):  # how an iterator's items, which are inputs, arrive
+            return
         primitive = operation_name(op_type)
         name, site, backward = self._origin(primitive, attrs)
         handles = [id(x) for x in inputs if getattr(x, "dtype", None) == tf.resource]
@@ -158,7 +162,7 @@ class TensorFlowTracer(Tracer):
             elif frame.f_code is internals.BACKWARD_PASS:
                 backward = True
                 break
-        site = find_site(describe(stack()))
+        site = find_site(describe(stack()), keras_layer(stack()))
         self.origins[id(attrs)] = attrs, primitive, site
         return primitive, site, backward
 
@@ -185,6 +189,10 @@ class TensorFlowTracer(Tracer):
             if getattr(self.variables.live.get(key), "trainable", False)
             and any(cause.passed_backward for cause in self.provenance.causes_in(value, NOWHERE))
         ]
+
+    def value_of(self, x: Any) -> Any:
+        keys = (key for key, variable in self.variables.live.items() if variable is x)
+        return self.contents.get(next(keys, 0), x)
 
     def updates(self) -> Pairs:
         changed = self.variables.changed

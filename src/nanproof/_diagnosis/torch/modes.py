@@ -13,7 +13,7 @@ from torch.overrides import TorchFunctionMode
 
 from ..operations import Operation
 from ..provenance import Provenance
-from ..sites import Site, describe, find_site, operation_name, owner_of, stack
+from ..sites import Site, describe, find_site, keras_layer, operation_name, owner_of, stack
 from ..trees import leaves
 from . import internals
 from .internals import schema_of, tree_flatten, tree_leaves, tree_unflatten
@@ -62,6 +62,8 @@ class Operations(internals.DispatchMode):  # type: ignore[misc]
     def __torch_dispatch__(
         self, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None
     ) -> Any:
+        if any(hasattr(kind, "to_local") for kind in types):
+            return NotImplemented  # a DTensor then shows what it does to its shard
         with internals.without_function_modes():
             return self.run(func, args, kwargs or {})
 
@@ -72,6 +74,8 @@ class Operations(internals.DispatchMode):  # type: ignore[misc]
             if isinstance(x, torch.Generator):
                 self.journal.will_draw(x)
             elif isinstance(x, torch.Tensor) and x.requires_grad and x.is_leaf:
+                if id(x) not in self.journal.leaves and is_plain(x.grad):
+                    self.name_stale_gradient(x)
                 self.journal.uses_leaf(x)
         primitive = operation_name(func.overloadpacket.__name__)
         name, site, backward = self.origin(primitive)
@@ -91,6 +95,8 @@ class Operations(internals.DispatchMode):  # type: ignore[misc]
                 x if isinstance(x, float | int) or (is_plain(x) and not _among(x, unread)) else None
                 for x in flat
             ]
+        for tensor in written if written and _is_gathering_shards() else ():
+            self.journal.allocated(tensor)
         before = {id(tensor): self.journal.will_write(tensor) for tensor in written}
         for position, x in enumerate(flat):
             if id(x) in before:
@@ -113,6 +119,12 @@ class Operations(internals.DispatchMode):  # type: ignore[misc]
             operation.replay = functools.partial(_replay, func, flat, spec)
         self.provenance.record(operation)
         return result
+
+    def name_stale_gradient(self, leaf: Any) -> None:
+        self.site(list(stack()))  # which names the weights of the module that is running
+        named = self.provenance.shadow.named(leaf) if is_plain(leaf) else None
+        name = f"a stale .grad of {named.name if named else 'a tensor'}, from before this call,"
+        self.provenance.name_inputs([(name, leaf.grad)], role="state")
 
     def origin(self, primitive: str) -> tuple[str, Site, bool]:
         """Return the forward operation's name and site, and whether this is its backward."""
@@ -147,6 +159,8 @@ class Operations(internals.DispatchMode):  # type: ignore[misc]
                 self.layers |= {id(child): path for path, child in module.named_modules()}
                 weights = [(path.lstrip("."), x) for path, x in leaves(module)]
                 self.provenance.name_inputs(weights, role="constant")
+        if layer := keras_layer(frames):
+            return find_site(describe(frames), layer)
         site = find_site(describe(frames), self.layers[id(modules[0])] if modules else None)
         in_library = site.inside is not None or owner_of(site.filename) == "library"
         if modules and (in_library or type(modules[0]) in _ATTENTION_LAYERS):
@@ -183,6 +197,14 @@ def _is_recomputing() -> bool:
     return False
 
 
+def _is_gathering_shards() -> bool:
+    """FSDP owns the memory of its whole weights, and must find it as it left it."""
+    return any(
+        "fsdp" in filename and name.strip("_").endswith(("unshard", "reshard"))
+        for filename, _, name in describe(stack())
+    )
+
+
 def _custom_function(frames: list[Any], site: Site) -> tuple[str, Site] | None:
     """Return the name and call site of the autograd.Function whose forward is running."""
     for depth, frame in enumerate(frames if not torch.is_grad_enabled() else ()):
@@ -210,16 +232,18 @@ class Assignments(TorchFunctionMode):  # type: ignore[misc]
         super().__init__()
         self.journal = journal
         self.stored: dict[int, tuple[Any, Any]] = {}
+        self.losses: list[Any] = []  # on which the function called `backward()`
 
     def __torch_function__(
         self, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None
     ) -> Any:
         if getattr(func, "__name__", "") == "__set__":
             attribute = getattr(func.__self__, "__name__", "")
-            if attribute in ("grad", "data") and args[0].is_leaf:
+            if attribute in ("grad", "data") and args[0].is_leaf and not _is_gathering_shards():
                 self.journal.will_set(args[0], attribute)
         result = func(*args, **(kwargs or {}))
         if func in (torch.Tensor.backward, torch.autograd.backward):
+            self.losses += [x for _, x in leaves(args[0]) if is_plain(x)]
             for key, leaf in self.journal.leaves.items():
                 if leaf.grad is not None:
                     self.stored[key] = leaf, leaf.grad

@@ -1,6 +1,7 @@
 """Undo what a function does to torch's tensors, generators, optimizers and schedulers."""
 
 import gc
+import sys
 import weakref
 from collections.abc import Iterator
 from typing import Any
@@ -9,7 +10,7 @@ import torch
 from torch.nn.parameter import is_lazy
 from torch.optim import Optimizer
 
-from ..arrays import gained_faults, is_inexact
+from ..arrays import gained_faults, has_memory, is_inexact, stored_values
 from . import internals
 
 
@@ -20,27 +21,52 @@ def is_plain(x: Any) -> bool:
         and x.layout == torch.strided
         and not (x.is_nested or x.is_meta or internals.is_zero_tensor(x))
         and type(x).__torch_dispatch__ is torch.Tensor.__torch_dispatch__
+        and has_memory(x)
     )
+
+
+def is_sharded(module: Any) -> bool:
+    fsdp = sys.modules.get("torch.distributed.fsdp")
+    return fsdp is not None and isinstance(module, fsdp.FSDPModule)
+
+
+def is_shard(x: Any) -> bool:
+    return hasattr(x, "to_local")
 
 
 def state_of(optimizer: Any) -> Iterator[tuple[Any, str, Any]]:
     """Yield each tensor of an optimizer's state, after its parameter and its key."""
     for weight, state in optimizer.state.items():
         if isinstance(weight, torch.Tensor) and isinstance(state, dict):
-            yield from ((weight, key, x) for key, x in state.items() if is_plain(x))
+            held = ((key, stored_values(x)) for key, x in state.items())
+            yield from ((weight, key, x) for key, x in held if is_plain(x))
 
 
-def _weights_of(optimizer: Any) -> list[Any]:
+def weights_of(optimizer: Any) -> list[Any]:
     return [x for group in optimizer.param_groups for x in group["params"]]
 
 
-def _live_trainers() -> list[Any]:
-    """Return every optimizer, scheduler and loss scaler. No mode sees their Python state change."""
-    classes = [Optimizer, torch.optim.lr_scheduler.LRScheduler, torch.amp.GradScaler]
+def subclasses(*bases: type) -> list[type]:
+    classes = list(bases)
     for cls in classes:
-        classes += cls.__subclasses__()
-    wanted = set(classes)
+        classes += type.__subclasses__(cls)
+    return classes
+
+
+def live_objects(*bases: type) -> list[Any]:
+    wanted = set(subclasses(*bases))
     return [x for x in gc.get_objects() if type(x) in wanted]
+
+
+def graph_behind(result: Any) -> set[Any]:
+    """Return the autograd nodes behind a tensor."""
+    nodes, pending = set(), [result.grad_fn]
+    while pending:
+        node = pending.pop()
+        if node is not None and node not in nodes:
+            nodes.add(node)
+            pending += [child for child, _ in node.next_functions]
+    return nodes
 
 
 class Journal:
@@ -89,7 +115,11 @@ class Journal:
         )
 
     def will_run(self, model: Any) -> None:
-        for module in model.modules():  # for `self.buffer = ...`, which writes to no tensor
+        if any(map(is_sharded, model.modules())):  # FSDP swaps the parameters in and out
+            for x in filter(is_shard, model.parameters()):
+                self.uses_leaf(x)
+            return
+        for module in model.modules():  # `self.buffer = ...` writes to no tensor
             self._will_rebind(*internals.tables_of(module))
 
     def will_train(self, in_reach: list[Any]) -> None:
@@ -100,7 +130,9 @@ class Journal:
             for x in in_reach
             if any(isinstance(part, Optimizer) for part in getattr(x, "__dict__", {}).values())
         ]
-        for x in [*_live_trainers(), *owners]:
+        # No mode sees their Python state change.
+        trainers = Optimizer, torch.optim.lr_scheduler.LRScheduler, torch.amp.GradScaler
+        for x in [*live_objects(*trainers), *owners]:
             self._will_rebind(vars(x), *vars(x).get("param_groups", ()))
             if isinstance(x, Optimizer) and "param_groups" in vars(x):
                 self._optimizers.append(x)
@@ -119,21 +151,23 @@ class Journal:
         tensors = [x for x in in_reach if is_plain(x) and not is_lazy(x) and not x.requires_grad]
         if is_training:
             for optimizer in self._optimizers:
-                if any(id(x) in self.leaves for x in _weights_of(optimizer)):
+                if any(id(x) in self.leaves for x in weights_of(optimizer)):
                     self.will_step(optimizer)
                     tensors += [x for *_, x in state_of(optimizer)]
             tensors += [x for leaf in self.leaves.values() for x in (leaf, leaf.grad)]
-        for x in filter(is_plain, tensors):
+        for x in filter(is_plain, map(stored_values, tensors)):
             self._save(x.untyped_storage())
 
     def updated(self) -> list[Any]:
         """Return the parameters that were changed, and the other tensors that were spoiled."""
         weights = {id(x.untyped_storage()): x for x in self.leaves.values() if is_plain(x)}
-        found = [x for optimizer in self.stepped.values() for x in _weights_of(optimizer)]
+        found = [x for optimizer in self.stepped.values() for x in weights_of(optimizer)]
         found += [x for (_, name), (x, _) in self._attributes.items() if name == "data"]
         state = [x for optimizer in self.stepped.values() for *_, x in state_of(optimizer)]
         known = set(map(id, found + state))
         for (key, *_), x in self._written.items():
+            if not has_memory(x):
+                continue
             if key in weights:
                 found += [] if id(weights[key]) in known else [weights[key]]
             elif (
@@ -159,6 +193,8 @@ class Journal:
 
     def undo(self) -> None:
         for storage, saved in self._storages.values():
+            if saved.nbytes() and not storage.nbytes():  # FSDP has freed it
+                continue
             if storage.nbytes() != saved.nbytes():
                 storage.resize_(saved.nbytes())
             storage.copy_(saved)

@@ -7,14 +7,14 @@ from typing import Any
 import torch
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
-from ..arrays import framework_of
+from ..arrays import framework_of, stored_values
 from ..call import Call, Outcome
 from ..provenance import Provenance
 from ..tracer import Tracer
 from ..trees import Pairs
 from . import internals
 from .modes import Assignments, Operations
-from .state import Journal, is_plain, state_of
+from .state import Journal, graph_behind, is_plain, is_shard, is_sharded, state_of
 
 _OBSTACLES = ("requires grad", "requires_grad", "not differentiable", "require grad")
 
@@ -28,6 +28,9 @@ class TorchTracer(Tracer):
 
     def prepare(self, call: Call) -> Call:
         self.journal.will_train([x for _, x in call.objects])
+        for _, model in call.objects:
+            if is_sharded(model):
+                model.reshard()  # so that its parameters are those that hold the gradients
         return self._with_copies(call, differentiate=self.differentiate_arguments)
 
     def _with_copies(self, call: Call, *, differentiate: bool, keep_flags: bool = False) -> Call:
@@ -78,9 +81,10 @@ class TorchTracer(Tracer):
     def gradients(self, call: Call, loss: Any) -> Pairs:
         if self.assignments.stored or not loss.requires_grad:
             return self.own_gradients()
-        nodes = _graph(loss)
-        if any(node.name() == "CheckpointFunctionBackward" for node in nodes):
-            # Reentrant checkpointing allows only backward(); the journal undoes its effects.
+        nodes = graph_behind(loss)
+        is_reentrant = any(node.name() == "CheckpointFunctionBackward" for node in nodes)
+        if is_reentrant or any(map(is_shard, self.journal.leaves.values())):
+            # These allow only backward(), whose effects the journal undoes.
             for leaf in self.journal.leaves.values():
                 leaf.grad = None
             with internals.without_function_modes():  # this backward pass is not the function's own
@@ -92,6 +96,9 @@ class TorchTracer(Tracer):
         can_keep = not any(node.name() == "CompiledFunctionBackward" for node in nodes)
         found = torch.autograd.grad(loss, inputs, allow_unused=True, retain_graph=can_keep)
         return [(self._name(x), g) for x, g in zip(inputs, found, strict=True) if g is not None]
+
+    def own_losses(self) -> Pairs:
+        return [("the loss", x) for x in self.assignments.losses]
 
     def own_gradients(self) -> Pairs:
         return [(self._name(leaf), gradient) for leaf, gradient in self.assignments.stored.values()]
@@ -130,7 +137,8 @@ class TorchTracer(Tracer):
 
     def _name(self, x: Any) -> str:
         unnamed = f"a tensor of shape {tuple(x.shape)}"
-        return self.sources.get(id(x)) or (self.name_of(x, unnamed) if is_plain(x) else unnamed)
+        name = self.name_of(local, unnamed) if is_plain(local := stored_values(x)) else unnamed
+        return self.sources.get(id(x), name)
 
     def is_obstacle(self, error: Exception) -> bool:
         is_about_gradients = any(words in str(error) for words in _OBSTACLES)
@@ -144,17 +152,6 @@ class _FastPathTracer(TorchTracer):
     """Keeps torch's fused inference layers, which gradients or a function mode switch off."""
 
     tracing = TorchTracer._watching
-
-
-def _graph(result: Any) -> set[Any]:
-    """Return the autograd nodes behind a tensor."""
-    nodes, pending = set(), [result.grad_fn]
-    while pending:
-        node = pending.pop()
-        if node is not None and node not in nodes:
-            nodes.add(node)
-            pending += [child for child, _ in node.next_functions]
-    return nodes
 
 
 TRACER = TorchTracer

@@ -1,0 +1,240 @@
+"""Guard a torch step, and stop it between its backward pass and its update."""
+
+import functools
+import math
+import threading
+import weakref
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch import distributed
+from torch.nn.parallel import DistributedDataParallel
+from torch.nn.parameter import is_lazy
+from torch.optim.optimizer import register_optimizer_step_pre_hook
+
+from ..arrays import is_inexact, stored_values
+from ..call import Call
+from ..guard import Guard, Judge, Reading
+from ..readings import are_finite, sizes_of, torch_size
+from ..report import Explanation
+from ..trees import leaves
+from .state import graph_behind, is_plain, live_objects, subclasses, weights_of
+
+# Running statistics are small. A larger buffer is a table or a frozen weight, and is not copied.
+_LARGEST_BUFFER = 2**18
+
+
+class TorchGuard(Guard):
+    def __init__(self, call: Call, judge: Judge) -> None:
+        self._judge = judge
+        modules = live_objects(torch.nn.Module)
+        self._owners = weakref.WeakSet(x for x in modules if _has_state(x))
+        self._generators = [x for _, x in call.objects if isinstance(x, torch.Generator)]
+        self.release()
+
+    def release(self) -> None:
+        self._random: list[tuple[Any, Any]] = []
+        self._buffers: list[tuple[Any, str, Any, Any]] = []
+        self._weights: dict[int, Any] = {}  # whose gradients have been read
+        self._scale: Any = None
+        self._passes, self.has_updated, self.has_judged = 0, False, False
+
+    def save(self, call: Call) -> None:
+        self.release()
+        self.is_in_lockstep = _has_other_ranks()
+        passed = [x for x in (*call.args, *call.kwargs.values()) if isinstance(x, torch.Generator)]
+        cards = torch.cuda.default_generators if torch.cuda.is_initialized() else ()
+        generators = (torch.default_generator, *cards, *self._generators, *passed)
+        self._random = [(generator, generator.get_state()) for generator in generators]
+        self._buffers = [
+            (module, name, x, x.detach().clone())
+            for module in self._owners
+            for name, x in _state_of(module)
+        ]
+
+    @contextmanager
+    def watching(self) -> Iterator[None]:
+        with ExitStack() as stack:
+            stack.enter_context(register_optimizer_step_pre_hook(self._before_update))
+            # Torch has no hook that is given the loss, or that tells of a loss scaler.
+            stack.enter_context(_replaced(torch.autograd, "backward", self._backward))
+            for scaler in subclasses(torch.amp.GradScaler):
+                if "scale" in vars(scaler):
+                    stack.enter_context(_replaced(scaler, "scale", self._scaled))
+            yield
+
+    def _scaled(self, scale: Callable[..., Any], scaler: Any, outputs: Any) -> Any:
+        self.use_scaler(scaler, scale, next(x for _, x in leaves(outputs) if torch.is_tensor(x)))
+        return scale(scaler, outputs)
+
+    def use_scaler(self, scaler: Any, scale: Callable[..., Any], loss: Any) -> None:
+        """Note its factor, which `get_scale` would wait for."""
+        if scaler.is_enabled():
+            self._scale = scale(scaler, torch.ones((), device=loss.device))
+
+    def _backward(self, backward: Callable[..., Any], roots: Any, *args: Any, **kwargs: Any) -> Any:
+        with _leaving_alone():  # reentrant checkpointing makes passes of its own
+            result = backward(roots, *args, **kwargs)
+        self._judge(self.read_pass(roots))
+        return result
+
+    def read_pass(self, roots: Any, share: float = 1) -> Reading:
+        """Read the gradients after a backward pass, and the loss, of which it had that share."""
+        tensors = [x for _, x in leaves(roots) if torch.is_tensor(x)]
+        nodes = (node for root in tensors for node in graph_behind(root))
+        weights = {id(node.variable): node.variable for node in nodes if hasattr(node, "variable")}
+        loss = tensors[0] if len(tensors) == 1 and tensors[0].numel() == 1 else None
+        self._passes += 1
+        reading = self._read(loss, list(weights.values()))
+        reading = replace(reading, loss=reading.loss and reading.loss / share)
+        return replace(reading, part=f"backward pass {self._passes}" * (self._passes > 1))
+
+    def _before_update(self, optimizer: Any, *_: Any) -> None:
+        """Sharding and reentrant checkpointing leave gradients that the graph does not lead to."""
+        if _local.is_off:
+            return
+        unread = [x for x in weights_of(optimizer) if x.grad is not None]
+        if unread := [x for x in unread if id(x) not in self._weights]:
+            reading = self._read(None, unread)
+            self._judge(reading if self._passes == 0 else replace(reading, gradient_norm=None))
+        self.has_updated = self.has_updated or bool(self._weights)
+
+    def _read(self, loss: Any, weights: list[Any]) -> Reading:
+        self._weights |= {id(x): x for x in weights}
+        self.has_judged = self.has_judged or loss is not None
+        gradients = [stored_values(x.grad) for x in weights if x.grad is not None]
+        figures = [None if loss is None else stored_values(loss), self._scale]
+        arrays = [torch_size(x) for x in (*gradients, *figures) if x is not None]
+        if self.is_in_lockstep:
+            arrays.append(_count_of_doubtful_ranks(arrays))
+        sizes = sizes_of(arrays)
+        others, sizes = iter(sizes[len(gradients) :]), sizes[: len(gradients)]
+        scaled_loss, scale = (None if x is None else next(others) for x in figures)
+        is_finite, unit = all(are_finite(gradients, sizes)), scale or 1
+        reading = Reading(
+            None if scaled_loss is None else scaled_loss / unit,
+            math.hypot(*sizes) / unit if gradients else None,
+            "" if is_finite else "a gradient",
+            scale,
+            is_scaled_gradient=scale is not None and not is_finite,
+        )
+        return _with_other_ranks(reading) if next(others, 0) else reading
+
+    def restore(self) -> str:
+        for generator, state in self._random:
+            generator.set_state(state)
+        for module, name, x, value in self._buffers:
+            if x.shape == value.shape and not torch.equal(x, value):
+                x.data.copy_(value)
+            if getattr(module, name, x) is not x:
+                setattr(module, name, x)
+        for x in self._weights.values():
+            x.grad = None
+        if self.has_updated:
+            return "An optimizer had already stepped, so the state before this step is gone."
+        return ""
+
+    @contextmanager
+    def replaying(self) -> Iterator[None]:
+        """With no exchange of gradients, only the guilty rank finds a fault."""
+        with ExitStack() as stack:
+            for model in live_objects(DistributedDataParallel) if self.is_in_lockstep else ():
+                stack.enter_context(model.no_sync())
+            yield
+
+    def agree(self, reading: Reading, report: Explanation) -> tuple[Reading, Explanation, str]:
+        if not self.is_in_lockstep:
+            return reading, report, ""
+        found = _from_every_rank((reading, report))
+
+        def innocence(rank: int) -> tuple[bool, bool]:
+            return math.isfinite(found[rank][0].loss or 0), found[rank][1].op is None
+
+        rank = min(range(len(found)), key=innocence)
+        return *found[rank], f", on rank {rank}"
+
+
+def _state_of(module: Any) -> list[tuple[str, Any]]:
+    """Return the buffers that a forward pass may spoil, and the counts that go with them."""
+    return [
+        (name, x)
+        for name, x in module.named_buffers(recurse=False)
+        if not is_lazy(x) and is_plain(x) and x.numel() <= (_LARGEST_BUFFER if is_inexact(x) else 1)
+    ]
+
+
+def _has_state(module: Any) -> bool:
+    try:
+        return any(True for _ in module.buffers(recurse=False))
+    except AttributeError:  # it was never initialised
+        return False
+
+
+def _has_other_ranks() -> bool:
+    is_on = distributed.is_available() and distributed.is_initialized()
+    return bool(is_on and distributed.get_world_size() > 1)
+
+
+def _count_of_doubtful_ranks(sizes: list[Any]) -> Any:
+    device = sizes[0].device if sizes else None
+    on_device = [x.to(device) for x in sizes] or [torch.zeros(())]
+    count = torch.stack(on_device).isfinite().all().logical_not().float()
+    distributed.all_reduce(count)
+    return count
+
+
+def _with_other_ranks(own: Reading) -> Reading:
+    """Every rank has to come to the same verdict."""
+    readings = _from_every_rank(own)
+    is_spoiled = any(reading.spoiled for reading in readings)
+    return replace(
+        own,
+        spoiled="a gradient" * is_spoiled,
+        is_scaled_gradient=is_spoiled and own.scale is not None,
+        is_bad_elsewhere=not all(math.isfinite(reading.loss or 0) for reading in readings),
+    )
+
+
+def _from_every_rank(own: Any) -> list[Any]:
+    found = [None] * distributed.get_world_size()
+    distributed.all_gather_object(found, own)
+    return found
+
+
+class _Local(threading.local):
+    is_off = True  # as in every thread but the step's
+
+
+_local = _Local()
+
+
+@contextmanager
+def _leaving_alone(*, is_off: bool = True) -> Iterator[None]:
+    outer, _local.is_off = _local.is_off, is_off
+    try:
+        yield
+    finally:
+        _local.is_off = outer
+
+
+@contextmanager
+def _replaced(owner: Any, name: str, around: Callable[..., Any]) -> Iterator[None]:
+    """Within the block, this thread's calls of a function go to `around`, after the function."""
+    original = vars(owner)[name]
+
+    @functools.wraps(original)
+    def replacement(*args: Any, **kwargs: Any) -> Any:
+        return original(*args, **kwargs) if _local.is_off else around(original, *args, **kwargs)
+
+    setattr(owner, name, torch.compiler.disable(replacement))
+    try:
+        with _leaving_alone(is_off=False):
+            yield
+    finally:
+        setattr(owner, name, original)
+
+
+GUARD = TorchGuard
