@@ -57,14 +57,14 @@ SETTINGS = [{}, {"jit_compile": CAN_COMPILE, "steps_per_execution": 3}]
 @pytest.mark.parametrize("options", SETTINGS, ids=["plain", "compiled"])
 @pytest.mark.parametrize(("bad", "phase"), [(-1, "forward"), (0, "backward")])
 def test_fit_stops_with_the_state_of_the_steps_before(options, bad, phase):
-    model, plain, (x, y) = model_with(**options), model_with(**options), data(bad)
+    model, (x, y) = model_with(**options), data(bad)
     with pytest.raises(nf.NonFiniteError, match=f"batch of {BATCH}: 2\n") as caught:
         fit(model, x, y, Watch())
     report = caught.value.explanation
     assert (caught.value.step, report.phase, report.op) == (BAD, phase, "sqrt"), caught.value
     assert linecache.getline(report.filename, report.lineno).endswith("# fault\n")
     assert keras.ops.convert_to_numpy(caught.value.arguments[0][1])[2, 0] == bad
-    fit(plain, x[: BAD * BATCH], y[: BAD * BATCH])
+    fit(plain := model_with(**options), x[: BAD * BATCH], y[: BAD * BATCH])
     for found, expected in zip(state_of(model), state_of(plain), strict=True):
         assert_allclose(found, expected, 1e-5, 1e-7)
     assert np.isfinite(fit(model, x, x)["loss"]).all()

@@ -58,12 +58,12 @@ def advise(fault: Cause, *, spoils_gradient_only: bool = False) -> list[Cure]:
 def in_words(cure: Cure, culprit: Cause) -> str:
     if cure is not Cure.APPLY_WHERE or culprit.context is None:
         return cure.value
-    step = culprit.context.step
+    step, words = culprit.context.step, str(cure.value)
     selections = step.after(f"{_ARITHMETIC} {_ARITHMETIC} where")
     fills = {x.fill for where in selections for x in where.inputs if x.fill is not None}
     if not selections or fills == {0}:
-        return cure.value.format(fill="")
-    return cure.value.format(fill=f", fill={fills.pop() if len(fills) == 1 else 'the_other_side'}")
+        return words.format(fill="")
+    return words.format(fill=f", fill={fills.pop() if len(fills) == 1 else 'the_other_side'}")
 
 
 def _is_discarded(fault: Cause, culprit: Cause, step: Step) -> bool:
@@ -72,6 +72,8 @@ def _is_discarded(fault: Cause, culprit: Cause, step: Step) -> bool:
         return False
     if culprit.is_nan and not culprit.backward and step.is_a("log|log1p|acos|asin|acosh|atanh"):
         return True  # only a selection removes a NaN
+    if culprit.is_nan and step.is_a("pow|sqrt|rsqrt") and Clue.NEGATIVE_BASE in culprit.clues:
+        return True
     nan = next((link for link in fault.chain if link.backward and link.is_nan), None)
     is_unused = nan is not None and (Clue.ZERO_OPERAND in nan.clues or not culprit.backward)
     return is_unused and bool(step.after(f"{_ARITHMETIC} {_ARITHMETIC} where|nan_to_num|nansum"))

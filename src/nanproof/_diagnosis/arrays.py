@@ -62,6 +62,8 @@ def is_inexact(x: Any) -> bool:
             return bool(x.is_floating_point() or x.is_complex()) and not x.is_meta
         case "tensorflow":
             return bool(x.dtype.is_floating or x.dtype.is_complex)
+        case "jax" if is_donated(x):
+            return False
         case _:
             # The name catches bfloat16 and float8, which NumPy does not count as floats.
             return str(x.dtype.name).startswith(("float", "bfloat", "complex"))
@@ -70,6 +72,10 @@ def is_inexact(x: Any) -> bool:
 def has_memory(x: Any) -> bool:
     """Tell whether a dense torch tensor has its entries. FSDP frees them between uses."""
     return bool(x.untyped_storage().nbytes() or not x.numel())
+
+
+def is_donated(x: Any) -> bool:
+    return framework_of(x) == "jax" and not is_traced(x) and bool(x.is_deleted())
 
 
 def is_traced(x: Any) -> bool:

@@ -75,6 +75,8 @@ def _clues(
     numbers = [x for x in entries if np.ndim(x) == 0]
     if any(x == 0 for x in numbers):
         yield Clue.ZERO_OPERAND
+    if numbers and common_name(operation.primitive) == "pow" and numbers[0].real < 0:
+        yield Clue.NEGATIVE_BASE
     if numbers and abs(abs(numbers[0]) - 1) < 0.01:
         yield Clue.ALMOST_ONE
     if (

@@ -5,7 +5,6 @@ import sys
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack
 from contextvars import ContextVar
-from types import FrameType
 from typing import Any
 
 from .call import Call
@@ -78,10 +77,14 @@ def explain(fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Explanation
 explain.autograph_info__ = None  # type: ignore[attr-defined]
 
 
-def explain_step(call: Call, frame: FrameType, *, just_once: bool) -> Explanation:
-    """Explain a whole training step, which takes its own gradients."""
-    site = find_site(describe(stack(frame)))
-    return _investigate(call, site, [], differentiate_arguments=False, confirm=not just_once)
+def explain_step(call: Call, *, just_once: bool, is_skipped: bool) -> Explanation:
+    """Explain a whole training step, which takes its own gradients.
+
+    If a loss scaler skips it, its fault reaches nothing, and so the last one is blamed.
+    """
+    site = find_site(describe(stack()))
+    options = {"confirm": not just_once, "blame_the_last": is_skipped}
+    return _investigate(call, site, [], differentiate_arguments=False, **options)
 
 
 _explaining = ContextVar("explaining", default=False)
@@ -95,6 +98,7 @@ def _investigate(
     *,
     differentiate_arguments: bool = True,
     confirm: bool = True,
+    blame_the_last: bool = False,
 ) -> Explanation:
     with ExitStack() as cleanup, Provenance() as provenance:
         cleanup.callback(_explaining.reset, _explaining.set(True))
@@ -105,6 +109,11 @@ def _investigate(
         findings = run_traced(call, tracers, provenance, site)
         findings.notes += notes
         report = conclude(findings)
+        # Another rank's gradient arrives with no label, and so does this one's, summed with it.
+        is_from_a_rank = not (confirm or report._rows or report._is_in_state)
+        is_lost = (report.ok and blame_the_last) or (report.phase == "input" and is_from_a_rank)
+        if is_lost and (last := provenance.latest_made or provenance.latest_fault):
+            report = conclude(Findings([], [("the step's parameters", [last])]))
         used = {name: tracer for name, tracer in tracers.items() if tracer.may_differ_untraced}
         return _confirm(call, used, findings, site) if confirm and report.ok and used else report
 

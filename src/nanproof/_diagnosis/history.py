@@ -21,6 +21,14 @@ class Context:
         return self.rounding is not None or self.is_truly_singular
 
 
+def _is_slope_of(step: Step, power: Step) -> bool:
+    """Tell whether `step` is the lower power that JAX makes for a derivative."""
+    if len(step.inputs) != 2 or len(power.inputs) != 2 or step.inputs[0] is not power.inputs[0]:
+        return False
+    lower, own = step.inputs[1].constant, power.inputs[1].constant
+    return lower is not None and own is not None and abs(own - 1 - lower) < 1e-3
+
+
 class History:
     def __init__(self) -> None:
         self._graph = Graph()
@@ -41,6 +49,8 @@ class History:
         found = may_fail and operation.site.function is None and self._zeros.examine(operation)
         step = self._graph.add(operation)
         self._zeros.add(operation, step)
+        if known and primitive == "pow" and _is_slope_of(step, known.step):
+            return known
         if primitive == "move" and step.name != name:
             return Context(Step("move"))
         context = Context(step, found if isinstance(found, Rounding) else None, found is True)

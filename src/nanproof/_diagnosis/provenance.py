@@ -46,6 +46,7 @@ class Provenance:
         self.history = History()
         self._context: Context | None = None  # of the operation that is being recorded
         self.latest_fault: Cause | None = None
+        self.latest_made: Cause | None = None  # as that, but not one that was given
         self.traces_numpy = False
         self._causes: dict[int, Cause] = {}
         self._time = 0
@@ -154,7 +155,9 @@ class Provenance:
             and (culprit.site.function is None or culprit.kind is Kind.INPUT)
         ]
         if faults:
-            self.latest_fault = min(faults, key=Cause.urgency)
+            self.latest_fault = latest = min(faults, key=Cause.urgency)
+            if latest.chain[0].kind is not Kind.INPUT:
+                self.latest_made = latest
 
     def _note_arguments(self, operation: Operation, sources: dict[int, Tainted]) -> None:
         for source in sources.values():

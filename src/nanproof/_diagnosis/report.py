@@ -110,6 +110,11 @@ def conclude(findings: Findings, target: str = "the result") -> Explanation:
         return Explanation(ok=True, _text="\n".join(_all_clear(findings, target)))
 
     fault = min(faults, key=Cause.urgency)
+    if in_result and fault.passed_backward:
+        # A step's result holds its loss, beside new weights that the fault reached by a gradient.
+        origin = (fault.culprit or fault).site
+        direct = (c for c in faults if c.is_nan == fault.is_nan and not c.passed_backward)
+        fault = next((c for c in direct if (c.culprit or c).site == origin), fault)
     culprit = fault.culprit or fault
     phase: Phase = "forward" if in_result else "backward" if in_gradients else "update"
     target = {"forward": target, "backward": "a gradient", "update": "the updated state"}[phase]

@@ -1,6 +1,7 @@
 """Run a call, traced or untraced, and leave everything as it was."""
 
 import re
+import sys
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
@@ -26,6 +27,7 @@ def run_traced(
 ) -> Findings:
     """Return the causes of the non-finite entries that a traced run leaves."""
     call = _with_own_tables(call)
+    _build_keras_optimizers(call)
     with ExitStack() as cleanup:
         cleanup.enter_context(routes.suspended())
         cleanup.callback(provenance.history.clear)
@@ -169,6 +171,16 @@ def _sighting(outcome: Outcome) -> Sighting | None:
 
 def _values(x: Any) -> Any:
     return stored_values(unwrap(x))
+
+
+def _build_keras_optimizers(call: Call) -> None:
+    """State that a run made could not be put back."""
+    keras = sys.modules.get("keras")
+    for _, x in call.objects if keras else ():
+        is_trained = keras and x is not call.fn and issubclass(type(x), keras.Model) and x.built
+        optimizer = getattr(x, "optimizer", None) if is_trained else None
+        if optimizer is not None and not optimizer.built:
+            optimizer.build(x.trainable_variables)
 
 
 def _with_own_tables(call: Call) -> Call:

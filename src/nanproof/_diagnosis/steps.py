@@ -183,7 +183,7 @@ class Graph:
 def _shortest(x: Any) -> float | None:
     """Return the first entry, with the fewest digits that give it in its dtype."""
     first = to_numpy(x).flat[:1]
-    return float(str(first[0].real)) if first.size else None
+    return float(str(first[0].real)) if first.size and first.dtype != bool else None
 
 
 def _is_per_row(x: Any) -> bool:

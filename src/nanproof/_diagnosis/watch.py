@@ -3,7 +3,6 @@
 import functools
 import math
 import re
-import sys
 from collections import deque
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
@@ -12,7 +11,15 @@ from typing import Any, ParamSpec, TypeVar
 import numpy as np
 
 from . import alarm
-from .arrays import framework_of, gained_faults, is_inexact, is_scalar, is_traced, to_numpy
+from .arrays import (
+    framework_of,
+    gained_faults,
+    is_donated,
+    is_inexact,
+    is_scalar,
+    is_traced,
+    to_numpy,
+)
 from .call import Call, loss_in
 from .explain import explain_step, is_explaining
 from .frameworks import frameworks_of, load
@@ -21,7 +28,8 @@ from .readings import are_finite, sizes_of
 from .report import Explanation
 from .trees import Pairs, leaves
 
-_Parameters, _Result = ParamSpec("_Parameters"), TypeVar("_Result")
+_Parameters = ParamSpec("_Parameters")
+_Result = TypeVar("_Result")
 GuardMaker = Callable[[Call, Judge], Guard]
 
 _READINGS_KEPT = 100
@@ -191,7 +199,7 @@ class Watcher:
 
     def _is_new_fault(self, x: Any, olds: Sequence[Any]) -> bool:
         """State may hold a mask, or a best loss of infinity, from the start."""
-        if any(map(_is_donated, olds)):
+        if any(map(is_donated, olds)):
             return not self._is_first or bool(np.isnan(to_numpy(x)).any())
         return all(np.shape(old) != np.shape(x) or gained_faults(old, x) for old in olds)
 
@@ -201,12 +209,12 @@ class Watcher:
         """Undo the step that has begun, and explain it."""
         gone = " ".join(filter(None, [guard.restore() for guard in self.guards]))
         given = [x for _, x in replay.leaves() if framework_of(x)]
-        if any(map(_is_donated, given)):
+        if any(map(is_donated, given)):
             gone = _DONATED
             advice = "To have its line named, run again with no donation."
             report = Explanation(ok=False, _text=f"The step could not be replayed. {advice}")
         else:
-            report = self._replayed(replay)
+            report = self._replayed(replay, reading)
         where = ""
         for guard in self.guards:
             reading, report, place = guard.agree(reading, report)
@@ -222,14 +230,14 @@ class Watcher:
         error.arguments, error.keywords = call.args, call.kwargs
         return error
 
-    def _replayed(self, replay: Call) -> Explanation:
-        is_in_lockstep = any(guard.is_in_lockstep for guard in self.guards)
+    def _replayed(self, replay: Call, reading: Reading) -> Explanation:
+        once = any(guard.is_in_lockstep for guard in self.guards)
         with ExitStack() as stack:
             for guard in self.guards:
                 stack.callback(guard.restore)
                 stack.enter_context(guard.replaying())
             try:
-                report = explain_step(replay, sys._getframe(), just_once=is_in_lockstep)
+                report = explain_step(replay, just_once=once, is_skipped=reading.is_scaled_gradient)
             except Exception as error:
                 found: Explanation | None = getattr(error, "explanation", None)
                 raised = f"It raised {type(error).__name__}: {error}"
@@ -245,10 +253,6 @@ class Watcher:
 
 def _form(x: Any) -> tuple[object, ...]:
     return tuple(getattr(x, "shape", ())), str(getattr(x, "dtype", float))
-
-
-def _is_donated(x: Any) -> bool:
-    return framework_of(x) == "jax" and bool(x.is_deleted())
 
 
 def _scalar_named(pattern: re.Pattern[str], named: Pairs) -> Any:

@@ -134,8 +134,13 @@ class _OnJax:
 
     def __call__(self, state: Any, iterator: Iterator[Any]) -> Any:
         taken: list[Any] = []
+
+        def take(item: Any) -> Any:
+            taken.append(item)
+            return item
+
         before = self._copy(state)  # Keras donates it
-        logs, after = self._train_function(state, (taken.append(x) or x for x in iterator))
+        logs, after = self._train_function(state, map(take, iterator))
         batches = self._batches(taken)
         reading = self._read(logs, before, after)
         if self._watcher.accepts(reading):

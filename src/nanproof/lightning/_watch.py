@@ -34,7 +34,7 @@ class Watch(Callback):  # type: ignore[misc]
         self._guard().has_updated |= not is_explaining()
 
     def on_after_backward(self, trainer: Any, module: Any) -> None:
-        loss, guard = vars(self).pop("_loss"), self._guard()
+        loss, guard = self.__dict__.pop("_loss"), self._guard()
         if is_explaining():
             return
         if (scaler := getattr(trainer.precision_plugin, "scaler", None)) is not None:
@@ -59,7 +59,7 @@ class Watch(Callback):  # type: ignore[misc]
 
     def on_train_batch_end(self, *_: Any) -> None:
         self._watcher.end()
-        vars(self).pop("_call", None)
+        self.__dict__.pop("_call", None)
 
     def on_train_end(self, trainer: Any, module: Any) -> None:
         del self._watcher  # a trainer's callbacks may be pickled

@@ -43,7 +43,7 @@ class Watch(TrainerCallback):  # type: ignore[misc]
         self._micro_batch = 0
 
     def on_train_end(self, *_: Any, **__: Any) -> None:
-        trainer = vars(self).pop("_trainer")
+        trainer = self.__dict__.pop("_trainer")
         del trainer.training_step
         if self._own_step is not None:
             trainer.training_step = self._own_step

@@ -1,26 +1,31 @@
 """Undo what a function does to the variables of Flax's NNX modules, and of Keras."""
 
 import sys
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
 from types import FrameType
 from typing import Any
 
 import jax
 
+from ..arrays import is_inexact
 from ..trees import Pairs
 
 _LOOPS = ("evaluate", "fit", "predict", "test_on_batch", "train_on_batch")
 
 
+def _nnx() -> Any:
+    return sys.modules.get("flax.nnx")
+
+
 def is_flax_object(x: Any) -> bool:
     """Tell whether `x` is an NNX module, optimizer or stream of keys."""
-    nnx = sys.modules.get("flax.nnx")
-    return nnx is not None and isinstance(x, nnx.Pytree)
+    return _nnx() is not None and issubclass(type(x), _nnx().Pytree)
 
 
 def flax_variables(objects: Iterable[tuple[str, Any]]) -> Pairs:
     def is_variable(x: Any) -> bool:
-        return isinstance(x, sys.modules["flax.nnx"].Variable)
+        return isinstance(x, _nnx().Variable)
 
     found: dict[int, tuple[str, Any]] = {}
     for name, root in objects:
@@ -40,6 +45,22 @@ class FlaxState:
     def updates(self) -> Pairs:
         values = ((name, _value(x)) for name, x in self._variables)
         return [(name, x) for name, x in values if x is not self.first_values[name]]
+
+    def parameters(self) -> dict[str, Any]:
+        """Return the values that are trained."""
+        trained = (name for name, x in self._variables if isinstance(x, _nnx().Param))
+        return {name: x for name in trained if is_inexact(x := self.first_values[name])}
+
+    @contextmanager
+    def holding(self, values: dict[str, Any]) -> Iterator[Callable[[], Pairs]]:
+        """Give variables these values in the block. What it yields lists their later updates."""
+        for name, variable in self._variables:
+            if name in values:
+                variable.set_value(values[name])
+        try:
+            yield FlaxState(self._variables).updates
+        finally:
+            self.restore()
 
     def restore(self) -> None:
         for name, variable in self._variables:

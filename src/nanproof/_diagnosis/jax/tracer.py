@@ -6,8 +6,6 @@ import re
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
-from dataclasses import replace
-from types import MethodType
 from typing import Any
 
 import jax
@@ -17,14 +15,14 @@ from jax.extend.core import set_current_trace
 from jax.tree_util import keystr
 from numpy.typing import NDArray
 
-from ..arrays import framework_of, is_inexact, unwrap
+from ..arrays import framework_of, unwrap
 from ..call import Call, Outcome
 from ..operations import Operation, Replay
 from ..provenance import Provenance
 from ..sites import Frame, describe, find_site, operation_name, owner_of, stack
 from ..tracer import NeedsPlainArguments, Tracer
-from ..trees import Pairs, leaves
-from .internals import EvalTrace, eval_jaxpr, eval_trace
+from ..trees import Pairs
+from .internals import EvalTrace, eval_jaxpr, eval_trace, flax_at_one_level
 from .state import FlaxState, KerasState, flax_variables, is_flax_object, model_in_a_loop
 
 _ELEMENTWISE = frozenset(
@@ -198,24 +196,21 @@ def _map_arguments(call: Call, change: Callable[[str, Any], Any]) -> Call:
     """Change every leaf of the arguments, in registered pytrees too."""
 
     def in_pytree(path: str, tree: Any) -> Any:
+        if is_flax_object(tree):  # its variables are given their values in place
+            return tree
         return jax.tree.map_with_path(lambda keys, x: change(path + keystr(keys), x), tree)
 
-    call = call.map(in_pytree)
-    if (model := _flax_model(call)) is None:
-        return call
-    own = in_pytree("self", model)
-    return replace(call, fn=own if call.fn is model else MethodType(call.fn.__func__, own))  # type: ignore[attr-defined]
-
-
-def _flax_model(call: Call) -> Any:
-    """Return the NNX module that is called, or whose method is."""
-    model = call.fn.__self__ if isinstance(call.fn, MethodType) else call.fn
-    return model if is_flax_object(model) else None
+    return call.map(in_pytree)
 
 
 @contextmanager
 def _running_on(trace: Any) -> Iterator[None]:
-    with jax.debug_nans(False), jax.debug_infs(False), set_current_trace(trace):
+    with (
+        jax.debug_nans(False),
+        jax.debug_infs(False),
+        flax_at_one_level(),
+        set_current_trace(trace),
+    ):
         yield
 
 
@@ -225,7 +220,7 @@ class JaxTracer(Tracer):
         self.pullback: Any = None
         self.names: list[str] = []
         self.flax, self.keras = FlaxState([]), KerasState()
-        self._models: list[Any] = []
+        self._models: dict[int, Any] = {}
 
     def prepare(self, call: Call) -> Call:
         self.flax = FlaxState(flax_variables(call.objects))
@@ -238,13 +233,10 @@ class JaxTracer(Tracer):
         """Keras reads its data before it takes the values out of the variables."""
         if self.differentiate_arguments:
             raise NeedsPlainArguments("Keras's own loop is running.")
-        if not any(model is known for known in self._models):
-            self._models.append(model)
-            optimizer = getattr(model, "optimizer", None)
-            if optimizer is not None and model.built and not optimizer.built:
-                optimizer.build(model.trainable_variables)
-            saved = self.keras.save([*model.variables, *getattr(optimizer, "variables", ())])
-            self.provenance.name_inputs(saved, role="state")
+        if id(model) not in self._models:
+            self._models[id(model)] = model
+            others = getattr(getattr(model, "optimizer", None), "variables", ())
+            self.provenance.name_inputs(self.keras.save([*model.variables, *others]), role="state")
 
     def _run_plainly(self, call: Call) -> Outcome:
         return _run_in_keras_scope(call, []) if self.differentiate_arguments else call.run()
@@ -257,7 +249,7 @@ class JaxTracer(Tracer):
         self.keras.restore()
 
     def unchecked(self, call: Call) -> list[str]:
-        own = {id(x) for _, x in leaves(_flax_model(call))}
+        own = {id(x) for x in self.flax.first_values.values()}
         arrays = ((name, x) for name, x in call.captured() if framework_of(x) == "jax")
         held = [name for name, x in arrays if id(x) not in own]
         if not held:
@@ -276,9 +268,9 @@ class JaxTracer(Tracer):
         return _running_on(_KeepingArguments())
 
     def run(self, call: Call) -> Outcome:
-        is_jax = any(framework_of(x) == "jax" for _, x in call.leaves()) or _variables(call)
-        is_jax = is_jax or _flax_model(call) is not None
-        if is_jax and self.differentiate_arguments:
+        is_given = any(framework_of(x) == "jax" for _, x in call.leaves())
+        has_weights = _variables(call) or self.flax.parameters()
+        if (is_given or has_weights) and self.differentiate_arguments:
             return self._linearize(call)
         return self._run_plainly(call)
 
@@ -301,8 +293,8 @@ class JaxTracer(Tracer):
 
     def _linearize(self, call: Call) -> Outcome:
         """Run the function under `jax.vjp`, and keep the pullback of its loss."""
-        weights = [pair for pair in leaves(_flax_model(call)) if is_inexact(pair[1])]
-        wanted = {id(x) for _, x in call.float_arguments() + weights}
+        in_flax = {id(x) for x in self.flax.first_values.values()}
+        wanted = {id(x) for _, x in call.float_arguments()} - in_flax
         primals: dict[str, Any] = {}
 
         def collect(path: str, x: Any) -> Any:
@@ -315,13 +307,16 @@ class JaxTracer(Tracer):
         _map_arguments(call, collect)
         variables = _variables(call)
         primals |= {name: variable.value for name, variable in variables}
+        primals |= (parameters := self.flax.parameters())
         self.names = list(primals)
         outcomes: list[Outcome] = []
 
         def function(values: list[Any]) -> tuple[Any, list[Any]]:
             given = dict(zip(self.names, values, strict=True))
             in_keras = [(variable, given.pop(name)) for name, variable in variables]
-            outcome = _run_in_keras_scope(_map_arguments(call, given.get), in_keras)
+            with self.flax.holding({name: given.pop(name) for name in parameters}) as changed:
+                outcome = _run_in_keras_scope(_map_arguments(call, given.get), in_keras)
+                outcome.updates += changed()
             outcomes.append(outcome)
             arrays = [x for _, x in outcome.result + outcome.updates if framework_of(x) == "jax"]
             return outcome.loss if framework_of(outcome.loss) == "jax" else None, arrays

@@ -20,7 +20,9 @@ class HostGuard(Guard):
     def __init__(self, call: Call, judge: Judge) -> None:
         self._uses_numpy = "numpy" in frameworks_of(call)
         self._is_first = self._searches = True
-        self._generators = [(name, x) for name, x in call.objects if isinstance(x, GENERATORS)]
+        self._generators: Pairs = [
+            (name, x) for name, x in call.objects if isinstance(x, GENERATORS)
+        ]
         self._constants: set[str] = set()
         self._host: HostState | None = None
         self._bindings: Bindings | None = None
@@ -42,8 +44,9 @@ class HostGuard(Guard):
         return self._bindings.first_values().get(name) if self._bindings else None
 
     def restore(self) -> str:
-        for state in filter(None, (self._host, self._bindings)):
-            state.restore()
+        for state in (self._host, self._bindings):
+            if state is not None:
+                state.restore()
         return ""
 
     def release(self) -> None:

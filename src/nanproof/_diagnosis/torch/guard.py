@@ -150,11 +150,14 @@ class TorchGuard(Guard):
             return reading, report, ""
         found = _from_every_rank((reading, report))
 
-        def innocence(rank: int) -> tuple[bool, bool]:
-            return math.isfinite(found[rank][0].loss or 0), found[rank][1].op is None
+        def innocence(rank: int) -> tuple[bool, ...]:
+            """To an innocent rank that FSDP sends a bad gradient, that is an input."""
+            reading, report = found[rank]
+            return math.isfinite(reading.loss or 0), report.op is None, report.phase == "input"
 
         rank = min(range(len(found)), key=innocence)
-        return *found[rank], f", on rank {rank}"
+        reading, report = found[rank]
+        return reading, report, f", on rank {rank}"
 
 
 def _state_of(module: Any) -> list[tuple[str, Any]]:

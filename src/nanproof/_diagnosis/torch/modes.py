@@ -115,7 +115,8 @@ class Operations(internals.DispatchMode):  # type: ignore[misc]
         operation.results += [x for x in written if not _among(x, outputs)]
         is_pointwise = torch.Tag.pointwise in func.tags or primitive == "cast"
         operation.elementwise = is_pointwise and primitive not in _SELECTIONS
-        if torch.Tag.nondeterministic_seeded not in func.tags:
+        # The other ranks would not join a collective that runs again.
+        if torch.Tag.nondeterministic_seeded not in func.tags and "c10d" not in func.namespace:
             operation.replay = functools.partial(_replay, func, flat, spec)
         self.provenance.record(operation)
         return result

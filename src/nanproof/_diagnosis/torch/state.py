@@ -128,7 +128,7 @@ class Journal:
         owners = [
             x
             for x in in_reach
-            if any(isinstance(part, Optimizer) for part in getattr(x, "__dict__", {}).values())
+            if any(issubclass(type(y), Optimizer) for y in getattr(x, "__dict__", {}).values())
         ]
         # No mode sees their Python state change.
         trainers = Optimizer, torch.optim.lr_scheduler.LRScheduler, torch.amp.GradScaler
