@@ -3,7 +3,8 @@
     python -m benchmarks.watch_cost torch [--batch 4] [--length 128]
     KERAS_BACKEND=jax python -m benchmarks.watch_cost keras
 
-Watched and plain steps, or epochs, alternate. The figure is the median of each pair's ratio.
+Watched and plain steps, or epochs, alternate. Noise only adds time, so each side's figure is the
+mean of its three fastest.
 """
 
 import argparse
@@ -76,10 +77,8 @@ def main() -> None:
     is_torch = options.client == "torch"
     plain, watched = distilgpt2(options.batch, options.length) if is_torch else keras_fit()
     pairs = [(plain(), watched()) for _ in range(options.pairs + 1)][1:]
-    ratios = [with_it / without for without, with_it in pairs]
-    low, middle, high = (100 * (q - 1) for q in statistics.quantiles(ratios))
-    step = 1000 * statistics.median(without for without, _ in pairs)
-    print(f"a step of {step:.0f} ms takes {middle:+.1f}% (quartiles {low:+.1f}% and {high:+.1f}%)")
+    without, with_it = (statistics.mean(sorted(times)[:3]) for times in zip(*pairs, strict=True))
+    print(f"a step of {1000 * without:.0f} ms takes {100 * (with_it / without - 1):+.1f}%")
 
 
 if __name__ == "__main__":
