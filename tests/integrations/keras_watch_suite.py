@@ -27,6 +27,10 @@ def root_loss(target, outputs):
     return keras.ops.sqrt((9 + keras.ops.cast(outputs, "float32")) ** 2 * target)  # fault
 
 
+def undefined(target, outputs):
+    return np.nan * outputs
+
+
 def model_with(optimizer=None, loss=root_loss, dtype=None, **options):
     keras.utils.set_random_seed(0)
     layers = keras.layers.Dense(3, dtype=dtype), keras.layers.Dropout(0.5, dtype=dtype)
@@ -123,3 +127,13 @@ def test_explain_names_the_layer_and_its_line():
     assert (report.op, report.filename) == ("div", __file__)
     assert "global_average_pooling1d.py" in str(report)
     assert any(line.endswith("culprit") and "in layer" in line for line in str(report).splitlines())
+
+
+def test_a_model_that_fit_builds_may_have_a_nan_metric_and_be_saved(tmp_path):
+    model, (x, y) = keras.Sequential([keras.layers.Dense(3)]), data(0)
+    model.compile("adam", root_loss, metrics=[undefined])
+    saver = keras.callbacks.ModelCheckpoint(tmp_path / "model.keras")
+    history = model.fit(x, x, BATCH, 2, 0, [Watch(), saver], validation_split=0.2).history
+    assert np.isnan(history["undefined"]).all()
+    with pytest.raises(nf.NonFiniteError, match=f"Step {BAD}"):
+        fit(model, x, y, Watch())

@@ -231,3 +231,14 @@ def test_the_error_can_be_sent_to_another_process_and_explain_sees_through_the_w
     sent = pickle.loads(pickle.dumps(caught.value))
     assert (sent.step, str(sent), sent.explanation.op) == (0, str(caught.value), "log")
     assert list(caught.value.keywords) == ["x"]
+
+
+@pytest.mark.parametrize("kind", ["plain", "scaler"])
+def test_a_compiled_step_is_not_compiled_again_at_each_call(kind):
+    counter = pytest.importorskip("torch._dynamo.testing").CompileCounter()
+    watched, counts = nf.watch(torch.compile(loop(kind)[0], backend=counter)), []
+    with torch._dynamo.config.patch(fail_on_recompile_limit_hit=True):
+        for x in batches(40, None):
+            watched(x)
+            counts.append(counter.frame_count)
+    assert counts[25] == counts[-1] > 0

@@ -74,7 +74,10 @@ class _StepByStep:
         if keras.backend.backend() == "torch":
             return _CopyingGuard(call, judge, model)
         named = [(v.path, v.value) for group in _state(model) for v in group]
-        metrics = {v.path for v in model.metrics_variables}
+
+        def metrics() -> list[Any]:
+            return [v.value for v in model.metrics_variables]
+
         guard: Guard = load("tensorflow", "guard").GUARD(call, judge, named, metrics)
         return guard
 

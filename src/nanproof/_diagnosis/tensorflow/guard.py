@@ -2,7 +2,7 @@
 
 import functools
 import math
-from collections.abc import Callable, Container, Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
@@ -20,16 +20,21 @@ class TensorFlowGuard(Guard):
     """A value that was read shares its variable's memory, and is copied only if that is written.
 
     Without `variables` it guards all that exist, since a step does not say which are its own.
-    Those that are `unread` are only put back.
+    Those that `unread` returns are only put back.
     """
 
     def __init__(
-        self, call: Call, judge: Judge, variables: Pairs | None = None, unread: Container[str] = ()
+        self,
+        call: Call,
+        judge: Judge,
+        variables: Pairs | None = None,
+        unread: Callable[[], list[Any]] = list,
     ) -> None:
         self._unread = unread
         self._variables: dict[str, Any] = {}
         self._saved: dict[str, Any] = {}
         self._initial: dict[str, Any] = {}  # of those that this step made
+        self._floats: Pairs = []
         self._graphs: tuple[Any, Any] | None = None
         if variables is None:
             variables = [(x.name, x) for x in live_variables() if _has_a_value(x)]
@@ -43,10 +48,6 @@ class TensorFlowGuard(Guard):
         self._variables[name], self._graphs = variable, None
         return name
 
-    def _floats(self) -> Pairs:
-        floats = ((name, x) for name, x in self._variables.items() if x.dtype.is_floating)
-        return [(name, x) for name, x in floats if name.rstrip("'") not in self._unread]
-
     def _compiled(self) -> tuple[Any, Any]:
         """One call for all the variables costs a fraction of one for each."""
 
@@ -54,9 +55,12 @@ class TensorFlowGuard(Guard):
             return [tf.identity(x) for x in self._variables.values()]
 
         def sizes() -> Any:
-            return tf.stack([tensorflow_size(tf.identity(x)) for _, x in self._floats()])
+            return tf.stack([tensorflow_size(tf.identity(x)) for _, x in self._floats])
 
         if self._graphs is None:
+            unread = set(map(id, self._unread()))
+            named = self._variables.items()
+            self._floats = [(n, x) for n, x in named if x.dtype.is_floating and id(x) not in unread]
             compile_ = functools.partial(tf.function, autograph=False)
             self._graphs = compile_(values).get_concrete_function(), compile_(sizes)
         return self._graphs
@@ -78,8 +82,8 @@ class TensorFlowGuard(Guard):
         self._initial = {self._add(x.name, x): initial for x, initial in made}
 
     def updates(self) -> Pairs:
-        floats = self._floats()
-        sizes = self._compiled()[1]().numpy().tolist() if floats else []
+        read, floats = self._compiled()[1], self._floats
+        sizes = read().numpy().tolist() if floats else []
         return [
             (name, size if math.isfinite(size) else tf.identity(x))
             for (name, x), size in zip(floats, sizes, strict=True)

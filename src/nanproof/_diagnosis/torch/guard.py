@@ -21,7 +21,7 @@ from ..guard import Guard, Judge, Reading
 from ..readings import are_finite, sizes_of, torch_size
 from ..report import Explanation
 from ..trees import leaves
-from .state import graph_behind, is_plain, live_objects, subclasses, weights_of
+from .state import graph_behind, is_plain, is_shard, live_objects, subclasses, weights_of
 
 # Running statistics are small. A larger buffer is a table or a frozen weight, and is not copied.
 _LARGEST_BUFFER = 2**18
@@ -40,11 +40,11 @@ class TorchGuard(Guard):
         self._buffers: list[tuple[Any, str, Any, Any]] = []
         self._weights: dict[int, Any] = {}  # whose gradients have been read
         self._scale: Any = None
-        self._passes, self.has_updated, self.has_judged = 0, False, False
+        self._passes = 0
+        self.has_updated = self.has_judged = self.is_in_lockstep = False
 
     def save(self, call: Call) -> None:
         self.release()
-        self.is_in_lockstep = _has_other_ranks()
         passed = [x for x in (*call.args, *call.kwargs.values()) if isinstance(x, torch.Generator)]
         cards = torch.cuda.default_generators if torch.cuda.is_initialized() else ()
         generators = (torch.default_generator, *cards, *self._generators, *passed)
@@ -58,12 +58,13 @@ class TorchGuard(Guard):
     @contextmanager
     def watching(self) -> Iterator[None]:
         with ExitStack() as stack:
-            stack.enter_context(register_optimizer_step_pre_hook(self._before_update))
+            stack.enter_context(_watched_by(self))
             # Torch has no hook that is given the loss, or that tells of a loss scaler.
-            stack.enter_context(_replaced(torch.autograd, "backward", self._backward))
+            stack.enter_context(_replaced(torch.autograd, "backward", TorchGuard._backward))
             for scaler in subclasses(torch.amp.GradScaler):
                 if "scale" in vars(scaler):
-                    stack.enter_context(_replaced(scaler, "scale", self._scaled))
+                    stack.enter_context(_replaced(scaler, "scale", TorchGuard._scaled))
+            stack.enter_context(register_optimizer_step_pre_hook(_optimizer_hook()))
             yield
 
     def _scaled(self, scale: Callable[..., Any], scaler: Any, outputs: Any) -> Any:
@@ -76,7 +77,7 @@ class TorchGuard(Guard):
             self._scale = scale(scaler, torch.ones((), device=loss.device))
 
     def _backward(self, backward: Callable[..., Any], roots: Any, *args: Any, **kwargs: Any) -> Any:
-        with _leaving_alone():  # reentrant checkpointing makes passes of its own
+        with _watched_by(None):  # reentrant checkpointing makes passes of its own
             result = backward(roots, *args, **kwargs)
         self._judge(self.read_pass(roots))
         return result
@@ -88,27 +89,28 @@ class TorchGuard(Guard):
         weights = {id(node.variable): node.variable for node in nodes if hasattr(node, "variable")}
         loss = tensors[0] if len(tensors) == 1 and tensors[0].numel() == 1 else None
         self._passes += 1
-        reading = self._read(loss, list(weights.values()))
+        reading = self._read(loss, list(weights.values()), together=_has_other_ranks())
         reading = replace(reading, loss=reading.loss and reading.loss / share)
         return replace(reading, part=f"backward pass {self._passes}" * (self._passes > 1))
 
     def _before_update(self, optimizer: Any, *_: Any) -> None:
         """Sharding and reentrant checkpointing leave gradients that the graph does not lead to."""
-        if _local.is_off:
-            return
         unread = [x for x in weights_of(optimizer) if x.grad is not None]
         if unread := [x for x in unread if id(x) not in self._weights]:
-            reading = self._read(None, unread)
+            # Under DDP the ranks have the same gradients, but may have used different weights.
+            is_split = any(map(is_shard, unread)) and _has_other_ranks()
+            reading = self._read(None, unread, together=is_split)
             self._judge(reading if self._passes == 0 else replace(reading, gradient_norm=None))
         self.has_updated = self.has_updated or bool(self._weights)
 
-    def _read(self, loss: Any, weights: list[Any]) -> Reading:
+    def _read(self, loss: Any, weights: list[Any], *, together: bool) -> Reading:
         self._weights |= {id(x): x for x in weights}
         self.has_judged = self.has_judged or loss is not None
         gradients = [stored_values(x.grad) for x in weights if x.grad is not None]
         figures = [None if loss is None else stored_values(loss), self._scale]
         arrays = [torch_size(x) for x in (*gradients, *figures) if x is not None]
-        if self.is_in_lockstep:
+        if together:
+            self.is_in_lockstep = True
             arrays.append(_count_of_doubtful_ranks(arrays))
         sizes = sizes_of(arrays)
         others, sizes = iter(sizes[len(gradients) :]), sizes[: len(gradients)]
@@ -208,34 +210,51 @@ def _from_every_rank(own: Any) -> list[Any]:
 
 
 class _Local(threading.local):
-    is_off = True  # as in every thread but the step's
+    guard: TorchGuard | None = None
 
 
 _local = _Local()
 
 
 @contextmanager
-def _leaving_alone(*, is_off: bool = True) -> Iterator[None]:
-    outer, _local.is_off = _local.is_off, is_off
+def _watched_by(guard: TorchGuard | None) -> Iterator[None]:
+    outer, _local.guard = _local.guard, guard
     try:
         yield
     finally:
-        _local.is_off = outer
+        _local.guard = outer
+
+
+# The two below are made once, or `torch.compile` would start again at each step.
+
+
+@functools.cache
+def _optimizer_hook() -> Any:
+    def before_update(optimizer: Any, *_: Any) -> None:
+        if _local.guard is not None:
+            _local.guard._before_update(optimizer)
+
+    return torch.compiler.disable(before_update)
+
+
+@functools.cache
+def _replacement(original: Callable[..., Any], around: Callable[..., Any]) -> Any:
+    @functools.wraps(original)
+    def replacement(*args: Any, **kwargs: Any) -> Any:
+        if _local.guard is None:
+            return original(*args, **kwargs)
+        return around(_local.guard, original, *args, **kwargs)
+
+    return torch.compiler.disable(replacement)
 
 
 @contextmanager
 def _replaced(owner: Any, name: str, around: Callable[..., Any]) -> Iterator[None]:
-    """Within the block, this thread's calls of a function go to `around`, after the function."""
+    """Within the block, a watched thread's calls of a function go to its guard's `around`."""
     original = vars(owner)[name]
-
-    @functools.wraps(original)
-    def replacement(*args: Any, **kwargs: Any) -> Any:
-        return original(*args, **kwargs) if _local.is_off else around(original, *args, **kwargs)
-
-    setattr(owner, name, torch.compiler.disable(replacement))
+    setattr(owner, name, _replacement(original, around))
     try:
-        with _leaving_alone(is_off=False):
-            yield
+        yield
     finally:
         setattr(owner, name, original)
 
