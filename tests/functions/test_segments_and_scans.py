@@ -148,3 +148,15 @@ def test_memory_follows_the_entries_and_not_the_largest_id():
     tracemalloc.stop()
     assert found.tolist() == [0.5, 1, 0.5, 1]
     assert peak < 10**6
+
+
+def test_an_exported_program_takes_any_number_of_entries():
+    torch = pytest.importorskip("torch")
+    forward = {"forward": lambda _, x, ids: nf.segment_softmax(x, ids, 2000)}
+    entries, example = torch.export.Dim("entries", min=40, max=1000), torch.arange(50) % 5
+    program = torch.export.export(
+        type("Edges", (torch.nn.Module,), forward)(),
+        (example.float(), example),
+        dynamic_shapes=[{0: entries}] * 2,
+    )
+    assert_allclose(program.module()(torch.zeros(900), torch.arange(900) % 5), 1 / 180, 1e-6)

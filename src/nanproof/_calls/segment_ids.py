@@ -96,6 +96,8 @@ def over_segments(
 
 def _is_sparse(count: Any, length: int | None) -> bool:
     """Whether so many segments may be empty that it pays to sort the ids, and leave those out."""
+    if length is not None and not isinstance(length, int):  # an exporter's symbol has no order
+        return False
     return length != 0 and (not isinstance(count, int) or count > 4 * (length or 0) + 1024)
 
 
