@@ -71,15 +71,17 @@ def test_a_jitted_optax_step(bad, phase, stopped_at):
     assert_equal(found, plain[1])
 
 
-def test_donated_state_is_said_to_be_gone():
+@pytest.mark.parametrize("outermost", [False, True])
+def test_donated_state_is_said_to_be_gone(outermost):
     jax, step, state = optax_step(donate_argnums=(0, 1))
-    watched = nf.watch(step)
+    step = step if outermost else nf.watch(step)
 
     def advance(x):
-        state[:] = watched(*state, x, jax.random.key(1))[0]
+        state[:], metrics = step(*state, x, jax.random.key(1))
+        return metrics
 
     with pytest.raises(nf.NonFiniteError, match=r"donated, so the state .* is gone") as caught:
-        [*map(advance, batches(0))]
+        [*map(nf.watch(advance) if outermost else advance, batches(0))]
     assert (caught.value.step, caught.value.explanation.ok) == (BAD, False)
 
 

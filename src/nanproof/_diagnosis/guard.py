@@ -9,6 +9,8 @@ from .call import Call
 from .report import Explanation
 from .trees import Pairs
 
+DONATED = "The step's arrays were donated, so the state before it is gone."
+
 
 @dataclass(frozen=True)
 class Reading:

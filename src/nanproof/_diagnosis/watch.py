@@ -23,7 +23,7 @@ from .arrays import (
 from .call import Call, loss_in
 from .explain import explain_step, is_explaining
 from .frameworks import frameworks_of, load
-from .guard import Guard, Judge, Reading
+from .guard import DONATED, Guard, Judge, Reading
 from .readings import are_finite, sizes_of
 from .report import Explanation
 from .trees import Pairs, leaves
@@ -38,7 +38,6 @@ _LOWEST_SCALE = 2.0**-8
 _LOSS, _NORM = re.compile(r"\bloss\W*$"), re.compile(r"\bgrad(ient)?_norm\W*$")
 _SCALE = re.compile(r"\b(dynamic|loss)_scale(\W+scale)?\W*$")
 _RESTORED = "The weights and the optimizer's state are as they were before this step."
-_DONATED = "The step's arguments were donated, so the state before it is gone."
 
 
 def watch(step: Callable[_Parameters, _Result]) -> Callable[_Parameters, _Result]:
@@ -210,7 +209,7 @@ class Watcher:
         gone = " ".join(filter(None, [guard.restore() for guard in self.guards]))
         given = [x for _, x in replay.leaves() if framework_of(x)]
         if any(map(is_donated, given)):
-            gone = _DONATED
+            gone = DONATED
             advice = "To have its line named, run again with no donation."
             report = Explanation(ok=False, _text=f"The step could not be replayed. {advice}")
         else:
@@ -219,8 +218,9 @@ class Watcher:
         for guard in self.guards:
             reading, report, place = guard.agree(reading, report)
             where += place
-        if report._is_in_state and self._history:
-            gone = "An earlier update spoiled that array, so the state before the fault is gone."
+        if report._is_in_state:
+            cause = "An earlier update" if self._history else "Something before the replay"
+            gone = f"{cause} spoiled that array, so the state before the fault is gone."
         batch_sizes = {x.shape[0] for x in given if len(x.shape) and not hasattr(x, "trainable")}
         part = f", {part or reading.part}" if part or reading.part else ""
         lines = [f"Step {self.step}{part}{where}: {alarm.symptom(reading)}.", "", str(report), ""]

@@ -2,8 +2,9 @@
 
 from typing import Any
 
+from ..arrays import is_donated
 from ..call import Call
-from ..guard import Guard, Judge
+from ..guard import DONATED, Guard, Judge
 from ..trees import Pairs
 from .state import FlaxState, flax_variables
 
@@ -24,6 +25,8 @@ class JaxGuard(Guard):
         return self._state.first_values.get(name)
 
     def restore(self) -> str:
+        if any(map(is_donated, self._state.first_values.values())):
+            return DONATED
         self._state.restore()
         return ""
 

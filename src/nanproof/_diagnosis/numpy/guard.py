@@ -4,9 +4,10 @@ from typing import Any
 
 import numpy as np
 
+from ..arrays import is_donated
 from ..call import Call
 from ..frameworks import frameworks_of
-from ..guard import Guard, Judge
+from ..guard import DONATED, Guard, Judge
 from ..python_state import GENERATORS, Bindings, HostState
 from ..trees import Pairs
 
@@ -20,6 +21,7 @@ class HostGuard(Guard):
     def __init__(self, call: Call, judge: Judge) -> None:
         self._uses_numpy = "numpy" in frameworks_of(call)
         self._is_first = self._searches = True
+        self._was_undone = False
         self._generators: Pairs = [
             (name, x) for name, x in call.objects if isinstance(x, GENERATORS)
         ]
@@ -44,16 +46,20 @@ class HostGuard(Guard):
         return self._bindings.first_values().get(name) if self._bindings else None
 
     def restore(self) -> str:
+        self._was_undone = True
+        if self._bindings and any(map(is_donated, self._bindings.first_values().values())):
+            return DONATED
         for state in (self._host, self._bindings):
             if state is not None:
                 state.restore()
         return ""
 
     def release(self) -> None:
-        if self._is_first and self._host and self._bindings:
+        if self._is_first and self._host and self._bindings and not self._was_undone:
+            self._is_first = False
             self._searches = self._uses_numpy or bool(self._bindings.updates())
             self._constants = {name for name, x in self._host.unchanged() if x.size > _SMALL}
-        self._is_first, self._host, self._bindings = False, None, None
+        self._was_undone, self._host, self._bindings = False, None, None
 
 
 GUARD = HostGuard
