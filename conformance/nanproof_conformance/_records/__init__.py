@@ -16,7 +16,7 @@ __all__ = ["LIMITS", "RECORDS", "TOOLS", "Record", "Variant"]
 
 #: Public names that compute no numbers, and so have no record.
 TOOLS = frozenset(
-    {"array_namespace", "checks", "check_finite", "explain", "record_routes", "shape"}
+    {"array_namespace", "checks", "check_finite", "explain", "record_routes", "shape", "watch"}
 )
 
 #: The largest error allowed in each quantity, in units of `eps` times the entry's scale.
