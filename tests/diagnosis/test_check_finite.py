@@ -110,6 +110,14 @@ def test_jax_keys_pass_and_tracers_are_refused():
         jax.jit(check_finite)({"w": 1.0})
 
 
+def test_a_donated_jax_array_is_refused():
+    jax = pytest.importorskip("jax")
+    weights = jax.numpy.full(3, nan)
+    jax.jit(lambda x: x + 1, donate_argnums=0)(weights)
+    with pytest.raises(TypeError, match=r"tree\['w'\] has been donated"):
+        check_finite({"w": weights})
+
+
 @pytest.mark.parametrize("name", ["dask.array", "array_api_strict"])
 def test_other_array_libraries(name):
     assert "1 NaN" in complaints([pytest.importorskip(name).asarray([1.0, nan])])[1]

@@ -3,13 +3,14 @@
 import inspect
 from typing import Any
 
-from .arrays import census, is_inexact, is_traced, stored_values, to_numpy, unwrap
+from .arrays import census, is_donated, is_inexact, is_traced, stored_values, to_numpy, unwrap
 from .contents import Unreadable, contents
 from .readings import are_finite, sizes_of
 from .trees import abridged
 
 _LISTED_REFUSALS = 5
 _TRACED = Unreadable("is being traced; call check_finite outside jit, grad and tf.function")
+_DONATED = Unreadable("has been donated or deleted, so its values are gone")
 
 
 def check_finite(tree: Any) -> None:
@@ -52,6 +53,8 @@ def check_finite(tree: Any) -> None:
         values = stored_values(leaf)
         if is_traced(values):
             values = _TRACED
+        elif is_donated(values):
+            values = _DONATED
         if isinstance(values, Unreadable):
             refusals.append(f"tree{abridged(path)} {values.reason}")
         elif is_inexact(values):
