@@ -29,12 +29,17 @@ def unwrap(x: Any) -> Any:
     return x.value if keras and isinstance(x, keras.Variable) else x
 
 
+def is_shard(x: Any) -> bool:
+    """Tell whether `x` is a DTensor, or its type. This process holds one shard of it."""
+    return hasattr(x, "to_local")
+
+
 def stored_values(x: Any) -> Any:
     """Return, as a dense array, what a sparse, ragged, masked or sharded array stores."""
     if isinstance(x, np.ma.MaskedArray):
         return x.filled(0)
     if (torch := sys.modules.get("torch")) and isinstance(x, torch.Tensor):
-        if hasattr(x, "to_local"):  # this process's shard of a DTensor
+        if is_shard(x):
             return x.to_local()
         if x.is_mkldnn:
             return x.to_dense()

@@ -17,6 +17,7 @@ from .arrays import (
     first_index,
     framework_of,
     is_inexact,
+    is_shard,
     stored_values,
     to_numpy,
     unwrap,
@@ -70,7 +71,7 @@ class Provenance:
             if is_inexact(x := unwrap(leaf)):
                 is_weight = getattr(x, "requires_grad", False) and x.is_leaf
                 is_weight = is_weight or hasattr(leaf, "trainable")
-                x = stored_values(x.detach()) if hasattr(x, "to_local") else x
+                x = stored_values(x.detach()) if is_shard(x) else x
                 self.shadow.name(x, name, "state" if is_weight else role)
 
     def record(self, operation: Operation) -> None:

@@ -181,3 +181,10 @@ class HostState:
         for _, x, old in self._arrays:
             if x.tobytes() != old.tobytes():
                 x[...] = old
+
+
+def subclasses(*bases: type) -> list[type]:
+    classes = list(bases)
+    for cls in classes:
+        classes += type.__subclasses__(cls)
+    return classes

@@ -104,7 +104,6 @@ class Watcher:
         self._makers = makers
         self._history: deque[Reading] = deque(maxlen=_READINGS_KEPT)
         self._ignored: set[str] = set()  # the state that holds a deliberate infinity or NaN
-        self._scale: float | None = None
         self._is_first = True
 
     def run(self, call: Call, replay: Call | None = None, part: str = "") -> Any:
@@ -148,7 +147,6 @@ class Watcher:
         if is_bad or ((reading.spoiled or reading.is_scaled_gradient) and not is_routine):
             return False
         self._history.append(reading)
-        self._scale = reading.scale
         return True
 
     def _judge(self, reading: Reading) -> None:
@@ -193,7 +191,8 @@ class Watcher:
         spoiled = [name for name, x in bad if self._is_new_fault(x, earlier(name, x))]
         if math.isfinite(loss or 0) and not spoiled:
             self._ignored |= {name for name, _ in bad}
-        was_skipped = scale is not None and scale < (self._scale or 0) and not spoiled
+        last_scale = self._history[-1].scale if self._history else None
+        was_skipped = scale is not None and scale < (last_scale or 0) and not spoiled
         return Reading(loss, norm, spoiled[0] if spoiled else "", scale, was_skipped)
 
     def _is_new_fault(self, x: Any, olds: Sequence[Any]) -> bool:

@@ -3,7 +3,7 @@
 import inspect
 from typing import Any
 
-from transformers import Trainer, TrainerCallback
+from transformers import TrainerCallback
 
 from nanproof._diagnosis.call import Call
 from nanproof._diagnosis.sites import stack
@@ -18,6 +18,8 @@ class Watch(TrainerCallback):  # type: ignore[misc]
     """
 
     def on_train_begin(self, args: Any, state: Any, control: Any, **_: Any) -> None:
+        from transformers import Trainer  # slow to load, and `generate` has no use for it
+
         # A callback is given neither the batch nor the trainer, whose loss may be its own.
         callers = (frame.f_locals.get("self") for frame in stack(inspect.currentframe()))
         self._trainer = trainer = next(x for x in callers if isinstance(x, Trainer))

@@ -6,6 +6,7 @@ from typing import Any
 import tensorflow as tf
 
 from ..arrays import is_inexact
+from ..python_state import subclasses
 from . import internals
 
 
@@ -17,9 +18,7 @@ def read(handle: Any, dtype: Any) -> Any:
 
 def live_variables() -> list[Any]:
     """Return every variable. The callback comes too late to save one that is being assigned."""
-    classes = [internals.ResourceVariable]
-    for cls in classes:
-        classes += cls.__subclasses__()
+    classes = subclasses(internals.ResourceVariable)
     found = (x for x in gc.get_referrers(*classes) if type(x) in classes)
     return [x for x in found if internals.has_eager_handle(x)]
 

@@ -11,6 +11,7 @@ import torch
 from numpy.typing import NDArray
 from torch.overrides import TorchFunctionMode
 
+from ..arrays import is_shard
 from ..operations import Operation
 from ..provenance import Provenance
 from ..sites import Site, describe, find_site, keras_layer, operation_name, owner_of, stack
@@ -62,7 +63,7 @@ class Operations(internals.DispatchMode):  # type: ignore[misc]
     def __torch_dispatch__(
         self, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None
     ) -> Any:
-        if any(hasattr(kind, "to_local") for kind in types):
+        if any(map(is_shard, types)):
             return NotImplemented  # a DTensor then shows what it does to its shard
         with internals.without_function_modes():
             return self.run(func, args, kwargs or {})

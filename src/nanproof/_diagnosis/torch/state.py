@@ -10,7 +10,8 @@ import torch
 from torch.nn.parameter import is_lazy
 from torch.optim import Optimizer
 
-from ..arrays import gained_faults, has_memory, is_inexact, stored_values
+from ..arrays import gained_faults, has_memory, is_inexact, is_shard, stored_values
+from ..python_state import subclasses
 from . import internals
 
 
@@ -30,10 +31,6 @@ def is_sharded(module: Any) -> bool:
     return fsdp is not None and isinstance(module, fsdp.FSDPModule)
 
 
-def is_shard(x: Any) -> bool:
-    return hasattr(x, "to_local")
-
-
 def state_of(optimizer: Any) -> Iterator[tuple[Any, str, Any]]:
     """Yield each tensor of an optimizer's state, after its parameter and its key."""
     for weight, state in optimizer.state.items():
@@ -44,13 +41,6 @@ def state_of(optimizer: Any) -> Iterator[tuple[Any, str, Any]]:
 
 def weights_of(optimizer: Any) -> list[Any]:
     return [x for group in optimizer.param_groups for x in group["params"]]
-
-
-def subclasses(*bases: type) -> list[type]:
-    classes = list(bases)
-    for cls in classes:
-        classes += type.__subclasses__(cls)
-    return classes
 
 
 def live_objects(*bases: type) -> list[Any]:

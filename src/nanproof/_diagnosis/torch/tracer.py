@@ -7,14 +7,14 @@ from typing import Any
 import torch
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
-from ..arrays import framework_of, stored_values
+from ..arrays import framework_of, is_shard, stored_values
 from ..call import Call, Outcome
 from ..provenance import Provenance
 from ..tracer import Tracer
 from ..trees import Pairs
 from . import internals
 from .modes import Assignments, Operations
-from .state import Journal, graph_behind, is_plain, is_shard, is_sharded, state_of
+from .state import Journal, graph_behind, is_plain, is_sharded, state_of
 
 _OBSTACLES = ("requires grad", "requires_grad", "not differentiable", "require grad")
 
