@@ -59,6 +59,8 @@ def born(
 def _kind(operation: Operation, is_nan: bool, clues: frozenset[Clue]) -> Kind:
     if "empty" in operation.primitive:
         return Kind.UNINITIALISED
+    if operation.is_exchange:
+        return Kind.INPUT
     if is_nan:
         return Kind.INVALID
     may_have_pole = operation.elementwise and common_name(operation.primitive) not in _HAVE_NO_POLE

@@ -30,6 +30,7 @@ class Operation:
     elementwise: bool = False
     is_differentiated: bool = True  # whether a backward pass may come through it
     is_whole_call: bool = False  # a nanproof function, seen from outside; its result is untraced
+    is_exchange: bool = False  # between ranks, so that a result may come from no operand here
     # Runs it again with other values for the operands at the given positions.
     replay: Replay | None = None
     # Copies of the operands that it overwrote, by position.

@@ -2,6 +2,8 @@
 
 from typing import Any
 
+import torch
+
 from nanproof._core.private_names import PrivateNames
 
 _private = PrivateNames()
@@ -34,6 +36,15 @@ def number_of(node: Any) -> int:
 def identity_of(generator: Any) -> int:
     """The dispatcher makes a new Python object for the same generator."""
     return int(generator._cdata)
+
+
+def wait_for_collective(operator: Any, outputs: list[Any]) -> None:
+    """An ordinary collective returns a handle. A functional one is known by its tensors."""
+    for output in outputs:
+        if isinstance(output, torch.ScriptObject):
+            torch.distributed.Work.unbox(output).wait()
+        elif "functional" in operator.namespace and torch.is_tensor(output):
+            torch.ops._c10d_functional.wait_tensor(output)
 
 
 def tables_of(owner: Any) -> list[Any]:

@@ -7,6 +7,7 @@ from dataclasses import replace
 from types import CodeType
 from typing import Any
 
+import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch.overrides import TorchFunctionMode
@@ -14,6 +15,7 @@ from torch.overrides import TorchFunctionMode
 from ..arrays import is_shard
 from ..operations import Operation
 from ..provenance import Provenance
+from ..shadow import UNTRACKED
 from ..sites import Site, describe, find_site, keras_layer, operation_name, owner_of, stack
 from ..trees import leaves
 from . import internals
@@ -37,6 +39,12 @@ def _written(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[A
         or parameter.name.startswith("running_")
     ]
     return [x for x in tree_leaves(written) if is_plain(x)]
+
+
+def _received_into(exchange: Any, args: tuple[Any, ...]) -> list[Any]:
+    """Return the buffers that an exchange between ranks fills. Its schema does not mark them."""
+    fills_first = "output" in schema_of(exchange).arguments[0].name or "recv" in exchange.__name__
+    return [x for x in tree_leaves(args[0]) if is_plain(x)] if fills_first else []
 
 
 def _replay(func: Any, flat: list[Any], spec: Any, probes: dict[int, NDArray[Any]]) -> list[Any]:
@@ -90,7 +98,11 @@ class Operations(internals.DispatchMode):  # type: ignore[misc]
         operation.is_differentiated = torch.is_grad_enabled() and any(
             isinstance(x, torch.Tensor) and x.requires_grad for x in flat
         )
+        operation.is_exchange = "c10d" in func.namespace
         unread = [] if "out" not in kwargs else tree_leaves(kwargs["out"])
+        for buffer in _received_into(func, args) if operation.is_exchange else ():
+            self.provenance.shadow.write(buffer, np.array(UNTRACKED, np.int32))
+            unread.append(buffer)
         if not primitive.endswith(_SHAPE_ONLY) or "full" in primitive:
             operation.operands = [
                 x if isinstance(x, float | int) or (is_plain(x) and not _among(x, unread)) else None
@@ -109,6 +121,10 @@ class Operations(internals.DispatchMode):  # type: ignore[misc]
             raise
 
         outputs = tree_leaves(result)
+        if operation.is_exchange:  # another thread is still writing its results
+            if "send" in primitive or "recv" in primitive:
+                return result  # to wait could deadlock, if the other rank sends in another order
+            internals.wait_for_collective(func, outputs)
         for output in outputs:
             if is_plain(output) and not _shares_storage(output, operation.operands):
                 self.journal.allocated(output)
@@ -117,7 +133,7 @@ class Operations(internals.DispatchMode):  # type: ignore[misc]
         is_pointwise = torch.Tag.pointwise in func.tags or primitive == "cast"
         operation.elementwise = is_pointwise and primitive not in _SELECTIONS
         # The other ranks would not join a collective that runs again.
-        if torch.Tag.nondeterministic_seeded not in func.tags and "c10d" not in func.namespace:
+        if torch.Tag.nondeterministic_seeded not in func.tags and not operation.is_exchange:
             operation.replay = functools.partial(_replay, func, flat, spec)
         self.provenance.record(operation)
         return result
