@@ -27,10 +27,6 @@ class Agreement:
     def add_draws(self, problem: Problem, target: str, draws: Array) -> None:
         self._draws[problem][target] = draws.astype(np.int32)
 
-    def forget(self, problem: Problem, target: str) -> None:
-        self._parts[problem].pop(target, None)
-        self._draws[problem].pop(target, None)
-
     def verdict(self, problem: Problem) -> Verdict | None:
         """Judge a problem, if at least two targets have answered it."""
         if len(parts := self._parts[problem]) > 1:

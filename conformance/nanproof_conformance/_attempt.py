@@ -46,8 +46,9 @@ def _caught(action: Callable[[], Outcome]) -> Outcome:
         return Outcome(fault=str(promise))
     except Exception as error:
         frame = traceback.extract_tb(error.__traceback__)[-1]
+        words = str(error).strip()[:1000].encode(errors="backslashreplace").decode()
         place = f"{Path(frame.filename).name}:{frame.lineno}"
-        return Outcome(fault=f"{type(error).__name__} at {place}: {str(error).strip()[:1000]}")
+        return Outcome(fault=f"{type(error).__name__} at {place}: {words}")
 
 
 def attempt(backend: Backend, call: Call, function: Function | None = None) -> Outcome:

@@ -19,6 +19,13 @@ def is_result(quantity: str) -> bool:
     return quantity in ("value", "forward")
 
 
+def chosen_result(result: Any, options: Mapping[str, Any]) -> Any:
+    """Of the pair that some options make a function return, give the part that is checked."""
+    if options.get("return_sign"):
+        return result[0]
+    return result[1] if options.get("return_weights") or options.get("return_entropy") else result
+
+
 @dataclass(frozen=True)
 class Call:
     """A call, in NumPy arrays. Floats are held in float64, and are exact in their dtypes."""
@@ -57,10 +64,7 @@ class Call:
             named = dict(zip(names, arrays, strict=True))
             keywords = {name: named[name] for name in names if name not in positional}
             result = function(*[named[name] for name in positional], **keywords, **options)
-            if options.get("return_sign"):
-                return result[0]
-            is_pair = options.get("return_weights") or options.get("return_entropy")
-            return result[1] if is_pair else result
+            return chosen_result(result, options)
 
         return bound
 

@@ -59,9 +59,6 @@ def problems(
 class _Maker:
     def __init__(self, record: Record, variant: Variant, dtype: FloatType, seed: int) -> None:
         self.record, self.variant, self.dtype, self.seed = record, variant, dtype, seed
-        self.has_rows = record.form not in ("entry", "head")
-        # A filter ranks a row's entries, so the oracle has to see every one of them.
-        self.can_repeat = self.has_rows and record.name != "filter_logits" and not record.ordered
         self.operands = {name: variant.domain or own for name, own in record.operands.items()}
 
     def _source(self, purpose: str) -> Source:
@@ -69,7 +66,7 @@ class _Maker:
         return Source(np.random.default_rng([self.seed, zlib.crc32(label.encode())]), self.dtype)
 
     def _row(self, width: int) -> Shape:
-        return (width,) if self.has_rows else ()
+        return (width,) if self.record.has_rows else ()
 
     def _special_and_random(
         self, source: Source, width: int, random: int, special: int | None = None
@@ -111,7 +108,7 @@ class _Maker:
         count = len(samples) if shape is None else int(np.prod(shape))
         chosen = (np.arange(count) % len(samples)).reshape(count if shape is None else shape)
         width = next(iter(samples.arrays.values())).shape[-1]
-        return Layout(chosen, np.arange(width) if self.has_rows else None)
+        return Layout(chosen, np.arange(width) if self.record.has_rows else None)
 
     def rows(self, family: str, random: int) -> Iterator[Problem]:
         special = None if family == "rows" else 2 * random
@@ -176,14 +173,14 @@ class _Maker:
         flat, grid = self._batched(samples), self._batched(samples, (3, 8))
         single = np.array(len(samples) - 1)
         layouts = {"no samples": self._batched(samples, (0,))}
-        if not self.has_rows:
+        if not self.record.has_rows:
             layouts |= {"one sample": Layout(single), "two batch axes": grid}
         else:
             layouts |= {
                 "first axis": replace(flat, axis=0),
                 "middle axis": replace(grid, axis=-2, keepdims=record.keepdims),
             }
-        if self.has_rows and record.many_axes:
+        if self.record.has_rows and record.many_axes:
             block = np.arange(6).reshape(2, 3)
             layouts |= {
                 "two axes": replace(flat, entries=block, axis=(0, 2)),
@@ -220,7 +217,7 @@ class _Maker:
         return self._problem(family, name, samples, layout)
 
     def long(self) -> Iterator[Problem]:
-        if not self.can_repeat:
+        if not self.record.can_repeat:
             return
         yield self._long("long", 8, 37, -1)
         yield self._long("long", 8, 4099, -1)

@@ -8,7 +8,7 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 
 from ._catalogue import FAMILIES
-from ._matrix import BACKEND_ALIASES
+from ._matrix import BACKEND_ALIASES, framework_named
 from ._report import Report
 from ._reports import html, junit, support, text
 from ._runner import run
@@ -22,6 +22,7 @@ _WRITERS: dict[str, Callable[[Report], str]] = {
 _BAR_WIDTH = 30
 #: By option, what its other names stand for.
 _ALIASES = {"backend": BACKEND_ALIASES, "device": {"gpu": "cuda,mps"}}
+_OTHERS = {"backend": ["or any array API library that is installed"]}
 
 
 def _names(option: str) -> Callable[[str], list[str]]:
@@ -29,8 +30,11 @@ def _names(option: str) -> Callable[[str], list[str]]:
         names, aliases = [], _ALIASES.get(option, {})
         for name in map(str.strip, value.split(",")):
             kind = re.sub(r":\d+$", "", name) if option == "device" else name
+            if option == "backend" and (framework := framework_named(name)):
+                names.append(framework.name)
+                continue
             if kind not in (known := [*CHOICES[option], *aliases]):
-                choices = ", ".join(known)
+                choices = ", ".join([*known, *_OTHERS.get(option, ())])
                 raise argparse.ArgumentTypeError(f"unknown name {name!r}; choose from {choices}")
             names += [each + name[len(kind) :] for each in aliases.get(kind, kind).split(",")]
         return names
@@ -69,7 +73,7 @@ def _parser() -> argparse.ArgumentParser:
             type=_names(option),
             action="extend",
             metavar="NAMES",
-            help=", ".join([*listed, *aliases]),
+            help=", ".join([*listed, *aliases, *_OTHERS.get(option, ())]),
         )
     add = parser.add_argument
     add("--full", action="store_true", help="run every mode, dtype, input and derivative")

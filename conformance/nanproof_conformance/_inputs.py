@@ -69,6 +69,11 @@ def _normal(source: Source, shape: Shape) -> Array:
     return 2 * source.normal(shape)
 
 
+def _features(source: Source, shape: Shape) -> Array:
+    """Draw matrices whose products go from flat to very peaked."""
+    return source.normal(shape) * source.powers(-3, 3, _per_row(shape))
+
+
 def _logits(source: Source, shape: Shape) -> Array:
     """Draw rows of every spread, half of them far from 0."""
     rows = _per_row(shape)
@@ -112,6 +117,7 @@ REAL = Domain(_real_specials, _reals, _normal)
 POSITIVE = Domain(_real_specials, Source.sizes, _fractions)
 NEGATIVE = Domain(_real_specials, lambda s, shape: -s.sizes(shape), lambda s, n: -_fractions(s, n))
 SIGNAL = Domain(_usual_specials, _reals, _normal)
+FEATURES = Domain(_usual_specials, _features, _normal)
 FRACTION = Domain(lambda _: [0.0, 0.25, 1.0], lambda s, shape: s.rng.random(shape), _fractions)
 LOGITS = Domain(_extreme_specials, _logits, _normal, padding=-inf)
 PAIRED_LOGITS = Domain(_usual_specials, _logits, _normal, padding=-inf)

@@ -1,7 +1,8 @@
 """Compare an outcome with the exact answers."""
 
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -89,6 +90,8 @@ def _measure_part(
     if problem.relative and quantity == "value":
         share = problem.relative / LIMITS[quantity]
         readings = [r._replace(unit=np.fmax(r.unit, share * np.abs(r.value))) for r in readings]
+    if problem.absolute:
+        readings = [r._replace(unit=r.unit + problem.absolute / LIMITS[quantity]) for r in readings]
     low, high, placed = _extremes(got, sources, readings[0].value.shape)
     dtype = problem.precision(quantity, number)
     below, above = (
@@ -125,14 +128,36 @@ def example(problem: Problem, quantity: str, sample: int) -> str:
     return text
 
 
+def mismatch(
+    name: str, index: Sequence[Any], got: float, want: float | str, error: float, limit: float
+) -> str:
+    place = f" at {[int(i) for i in index]}" if index else ""
+    return f"{name}{place}: got {got!r}, not {want} ({error:.3g} units, {limit:g} allowed)"
+
+
+def oddness(arrays: Iterable[Array]) -> float:
+    """Measure how far an input is from plain numbers. Special values are the furthest."""
+    floats = np.concatenate([x.ravel() for x in arrays if x.dtype.kind == "f"])
+    exponents = np.abs(np.frexp(floats[np.isfinite(floats)])[1])
+    specials = np.isinf(floats).sum() + 2 * np.isnan(floats).sum()
+    return float(exponents.max(initial=0) + 2000 * specials)
+
+
+def plainest(problem: Problem, off: Array) -> Array:
+    """Keep the marks of the one sample whose input is the least odd."""
+    arrays = problem.samples.arrays.values()
+    chosen = min(np.unique(np.nonzero(off)[0]), key=lambda n: oddness(x[n, ...] for x in arrays))
+    kept = np.zeros_like(off)
+    kept[chosen] = off[chosen]
+    return kept
+
+
 def explain(problem: Problem, part: Part, off: Array) -> Miss:
     """Describe the worst of the entries that are marked as `off`."""
     index = np.unravel_index(np.where(off, part.errors, -1).argmax(), off.shape)
     got, want, error = (float(array[index]) for array in (part.got, part.exact.value, part.errors))
-    place = f" at {[int(i) for i in index[1:]]}" if len(index) > 1 else ""
-    message = f"{label(problem, part.quantity, part.number)}{place}: got {got!r}, not {want!r}"
-    if error < np.inf:
-        message += f" ({error:.3g} units, {LIMITS[part.quantity]:g} allowed)"
+    name = label(problem, part.quantity, part.number)
+    message = mismatch(name, index[1:], got, want, error, LIMITS[part.quantity])
     if (count := len(set(np.nonzero(off)[0]))) > 1:
         message += f"; {count} of {len(off)} samples are off"
     return Miss(part.quantity, message, example(problem, part.quantity, int(index[0])))

@@ -84,6 +84,8 @@ class Problem:
     given: dict[str, list[Exact]] | None = None
     #: A share of each value's own size that is allowed as error, if the bound gives less.
     relative: float = 0.0
+    #: An error that any entry may have besides.
+    absolute: float = 0.0
 
     @property
     def record(self) -> Record:

@@ -6,8 +6,8 @@ from collections.abc import Callable, Hashable, Iterable
 from dataclasses import asdict, dataclass, field
 from typing import TypeVar
 
+from ._grades import GRADES
 from ._judge import Miss
-from ._native import GRADES
 from ._typed_json import typed
 
 #: Raised when an older reader could misread the file. Adding a key does not raise it.
@@ -16,7 +16,8 @@ FORMAT = 1
 #: The target of the results that compare all the others with each other.
 AGREEMENT = "agreement"
 
-#: From worst to best. The frameworks' own functions get `GRADES` in their place.
+#: From worst to best. The frameworks' own functions get `GRADES` in their place. Format 1 has
+#: "expected" for a known failure, though the suite excuses none.
 STATUSES = ("failed", "expected", "passed", "not run")
 
 _Key = TypeVar("_Key", bound=Hashable)

@@ -15,20 +15,17 @@ import nanproof
 from ._agreement import Agreement
 from ._calls import QUANTITIES, Outcome
 from ._draws import judge_draws
+from ._grades import grade
 from ._judge import Miss, Verdict, judge, measure
-from ._known import settle
-from ._matrix import DEVICES, FRAMEWORKS, NATIVE, Framework, Target
-from ._native import grade
+from ._matrix import DEVICES, FRAMEWORKS, Target
+from ._modes import NATIVE, Framework
 from ._problems import Problem
 from ._process import CrashError, RoundTrip, Worker
 from ._records import LIMITS
 from ._report import AGREEMENT, Report, Result
 from ._selection import CHOICES, Selection
 
-_DISTRIBUTIONS = (
-    *("numpy", "array-api-compat", "numba", "mpmath", "torch", "triton", "jax", "jaxlib"),
-    *("tensorflow", "tensorflow-cpu", "array-api-strict", "dask", "scipy", "optax"),
-)
+_DEPENDENCIES = ("array-api-compat", "numba", "mpmath")
 #: After this many crashes a target is given up.
 _CRASHES = 3
 _SLOWEST = ("torch/compile", "jax/", "tensorflow/function", "tensorflow/reloaded")
@@ -42,13 +39,13 @@ def run(selection: Selection, jobs: int = 1, progress: Progress = lambda *_: Non
     return _Run(selection, progress).report(jobs)
 
 
-def _versions() -> dict[str, str]:
+def _versions(frameworks: list[Framework]) -> dict[str, str]:
     found = {
         "nanproof": nanproof.__version__,
         "python": platform.python_version(),
         "platform": f"{platform.system()} {platform.machine()}",
     }
-    for name in _DISTRIBUTIONS:
+    for name in [*(name for each in frameworks for name in each.distributions), *_DEPENDENCIES]:
         with suppress(PackageNotFoundError):
             found[name] = version(name)
     return found
@@ -65,11 +62,11 @@ class _Run:
 
     def report(self, jobs: int) -> Report:
         started = time.monotonic()
-        report = Report(self.selection.command, _versions(), dict(LIMITS))
+        report = Report(self.selection.command, _versions(self.selection.frameworks), dict(LIMITS))
         problems = self.selection.problems()
         with ThreadPoolExecutor(jobs) as pool:
             try:
-                found = list(pool.map(self._devices, FRAMEWORKS.values()))
+                found = list(pool.map(self._devices, self.selection.frameworks))
                 plan = self._plan(found, problems, report.targets)
                 self.total = sum(len(own) for _, own in plan.values())
                 # The slowest go first, so that they do not end up running alone.
@@ -88,7 +85,7 @@ class _Run:
     ) -> dict[str, tuple[Target, list[Problem]]]:
         """Give each target its problems, or else note in `reasons` why it has none."""
         plan = {}
-        for framework, found in zip(FRAMEWORKS.values(), devices, strict=True):
+        for framework, found in zip(self.selection.frameworks, devices, strict=True):
             for target, reason in self._targets(framework, found):
                 own = [] if reason else self.selection.share_of(target.mode, problems)
                 reasons[target.name] = reason or ("" if own else "no such inputs")
@@ -159,7 +156,7 @@ class _Run:
                         crashes += 1 if worker else _CRASHES
                         outcome, worker = Outcome(fault=str(crash)), None
                 with self.judging:
-                    results.append(self._judged(target, problem, quantities, outcome))
+                    results.append(self._judged(target, problem, outcome))
                     self.done += 1
                     self.progress(self.done, self.total)
         finally:
@@ -167,16 +164,11 @@ class _Run:
                 worker.close()
         return results
 
-    def _judged(
-        self, target: Target, problem: Problem, quantities: tuple[str, ...], outcome: Outcome
-    ) -> Result:
+    def _judged(self, target: Target, problem: Problem, outcome: Outcome) -> Result:
         if outcome.not_run:
             return _result(target.name, problem, "not run", [Miss("call", outcome.not_run)])
         if target.mode == NATIVE:
-            if outcome.fault:
-                return _result(target.name, problem, "differs", [Miss("call", outcome.fault)])
-            parts = measure(problem, outcome, self.wanted)
-            return _result(target.name, problem, *grade(problem, parts, self.wanted))
+            return _result(target.name, problem, *grade(problem, outcome, self.wanted))
         if outcome.fault:
             verdict = Verdict(misses=[Miss("call", outcome.fault, problem.describe(0))])
         elif problem.record.form == "draw":
@@ -186,17 +178,14 @@ class _Run:
             parts = measure(problem, outcome, self.wanted)
             verdict = judge(problem, outcome, parts)
             self.agreement.add_parts(problem, target.name, parts)
-        status, notes = settle(target, problem, quantities, verdict.misses)
-        if status == "expected":
-            self.agreement.forget(problem, target.name)
-            verdict.errors = {q: e for q, e in verdict.errors.items() if e <= LIMITS[q]}
+        status = "failed" if verdict.misses else "passed"
         alone = replace(
             self.selection.narrowed_to(problem),
             backend=(target.framework.name,),
             mode=(target.mode.name,),
             device=(target.device,),
         )
-        return _result(target.name, problem, status, notes, verdict.errors, alone.command)
+        return _result(target.name, problem, status, verdict.misses, verdict.errors, alone.command)
 
     def _agreement(self, problems: list[Problem]) -> Iterator[Result]:
         for problem in problems:

@@ -7,7 +7,8 @@ from dataclasses import dataclass, replace
 from ._calls import QUANTITIES
 from ._catalogue import FAMILIES, problems
 from ._dtypes import FLOAT32, FLOAT_TYPES
-from ._matrix import DEVICES, FRAMEWORKS, NATIVE, Framework, Mode
+from ._matrix import DEVICES, FRAMEWORKS, framework_named
+from ._modes import NATIVE, Framework, Mode
 from ._problems import Problem
 from ._records import RECORDS
 
@@ -39,6 +40,11 @@ class Selection:
     seed: int = 0
     full: bool = False
     native: bool = False
+
+    @property
+    def frameworks(self) -> list[Framework]:
+        """The suite's own, whether selected or not, and the other libraries that were named."""
+        return list(filter(None, map(framework_named, dict.fromkeys([*FRAMEWORKS, *self.backend]))))
 
     @property
     def dtypes(self) -> list[str]:

@@ -1,7 +1,9 @@
 """Build dataclasses from parsed JSON, holding each value to its annotation."""
 
 import inspect
+import math
 import reprlib
+import sys
 from functools import cache
 from types import NoneType, UnionType
 from typing import Any, TypeVar, cast, get_args, get_origin
@@ -33,10 +35,19 @@ def _read(kind: Any, value: Any, path: str) -> Any:
     types, wanted = _PLAIN.get(origin, _OBJECT)
     if type(value) not in types:
         raise TypeError(f"{path or 'the file'} is {reprlib.repr(value)}, not {wanted}")
+    if type(value) is float and not math.isfinite(value):
+        raise TypeError(f"{path} is {value}, which JSON cannot hold")
+    if type(value) is int and origin is float and abs(value) > sys.float_info.max:
+        raise TypeError(f"{path} is {reprlib.repr(value)}, which is too large")
+    if origin is str:  # a lone surrogate cannot be written or printed
+        return value.encode(errors="backslashreplace").decode()
     if origin is list:
         return [_read(parameters[0], item, f"{path}[{n}]") for n, item in enumerate(value)]
     if origin is dict:
-        return {key: _read(parameters[1], item, f"{path}[{key!r}]") for key, item in value.items()}
+        return {
+            _read(str, key, path): _read(parameters[1], item, f"{path}[{key!r}]")
+            for key, item in value.items()
+        }
     return value if origin in _PLAIN else _read_record(kind, value, path)
 
 

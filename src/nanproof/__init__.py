@@ -39,7 +39,7 @@ from nanproof._functions.statistics import mean, rms_normalize, standardize, std
 from nanproof._functions.vectors import angle, atan2, cosine_similarity, norm, normalize, sqrt
 from nanproof._functions.weights import weight_entropy
 
-__version__ = "0.2.0"
+__version__ = "0.3.0"
 
 __all__ = [
     "Explanation",

@@ -40,7 +40,7 @@ def on_torch(rank, ranks, store):
     from torch.distributed.device_mesh import init_device_mesh
     from torch.distributed.tensor import Replicate, Shard, distribute_tensor
 
-    from nanproof_conformance._backends.torch import _watch_collectives
+    from nanproof_conformance._backends.torch.runner import _watch_collectives
 
     def step(floats, labels):
         value = objective(*[x.requires_grad_() for x in floats], labels)

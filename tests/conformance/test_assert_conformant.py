@@ -66,8 +66,50 @@ def test_a_nan_has_to_be_allowed():
 
 
 def test_a_result_that_is_no_array_is_named():
-    with pytest.raises(AssertionError, match="the value is a dict"):
-        assert_conformant(lambda x: {"x": x}, LOGITS, backends=["numpy"])
+    with pytest.raises(AssertionError, match="the value is a str"):
+        assert_conformant(lambda x: {"x": "none"}, LOGITS, backends=["numpy"])
+
+
+def test_a_large_entry_hides_no_other():
+    pytest.importorskip("torch")
+
+    def masked(x):
+        return nf.array_namespace(x).where(x > 0, x * (1 if isinstance(x, np.ndarray) else 2), -1e9)
+
+    with pytest.raises(AssertionError, match=r"differs at \[0\] and 1 more: 2.0, but 1.0"):
+        assert_conformant(masked, [1.0, 2.0, -1.0], gradients=False, **TORCH)
+
+
+def test_an_entry_that_cancels_may_differ_by_its_terms_rounding():
+    pytest.importorskip("torch")
+    rows = np.random.default_rng(0).normal(1000, 1, (8, 300))
+    assert_conformant(lambda x: x - nf.array_namespace(x).mean(x), rows, **TORCH)
+
+
+@pytest.mark.parametrize("narrows", [False, True])
+def test_a_gradient_is_held_to_the_slope_of_the_values(narrows):
+    pytest.importorskip("torch")
+
+    def half_the_slope(x):
+        return x.float() * x.detach().float() if narrows else x * x.detach()
+
+    alone = {"backends": ["torch"], "modes": ["eager"]}
+    with pytest.raises(AssertionError, match="the values have the slope"):
+        assert_conformant(half_the_slope, [1.0, 2.0], **alone)
+    assert_conformant(half_the_slope, [1.0, 2.0], numerical_gradients=False, **alone)
+
+
+def test_keywords_are_passed_and_a_dict_is_taken_apart():
+    pytest.importorskip("torch")
+
+    def named(x, *, shift, axis):
+        return {"p": nf.softmax(x, axis), "root": nf.array_namespace(x).sqrt(shift)}
+
+    assert_conformant(named, LOGITS, kwargs={"shift": np.ones(2), "axis": 1}, **TORCH)
+    with pytest.raises(
+        AssertionError, match=r"result\['root'\]: the gradient by shift is infinite"
+    ):
+        assert_conformant(named, LOGITS, kwargs={"shift": np.zeros(2), "axis": 1}, **TORCH)
 
 
 def test_each_of_several_results_is_checked():

@@ -2,6 +2,8 @@
 
 import inspect
 import json
+import os
+import re
 import subprocess
 import sys
 from html.parser import HTMLParser
@@ -12,7 +14,7 @@ import pytest
 
 import nanproof
 from nanproof.__main__ import main
-from nanproof_conformance import _cli, _matrix
+from nanproof_conformance import _cli, _matrix, _modes
 from nanproof_conformance._records import RECORDS, TOOLS
 from nanproof_conformance._report import Report
 from nanproof_conformance._reports import html, support
@@ -93,7 +95,7 @@ def test_a_run_ends_with_a_summary_and_a_command_that_works(conformance):
 
 
 def test_a_missing_framework_is_named_and_never_passed(conformance, monkeypatch):
-    monkeypatch.setattr(_matrix, "find_spec", lambda name: name == "numpy" or None)
+    monkeypatch.setattr(_modes, "find_spec", lambda name: name == "numpy" or None)
     run = conformance("--function sqrt")
     assert run.status == 0
     assert "frameworks not found: torch, jax, tensorflow" in run.output
@@ -102,7 +104,7 @@ def test_a_missing_framework_is_named_and_never_passed(conformance, monkeypatch)
 
 
 def test_a_device_brings_its_own_environment(conformance, plant, monkeypatch):
-    emulator = _matrix.Device("emulator", {"EMULATED": "1"}, emulated_by="numpy")
+    emulator = _modes.Device("emulator", {"EMULATED": "1"}, emulated_by="numpy")
     monkeypatch.setitem(_matrix.DEVICES, "emulator", emulator)
     monkeypatch.setitem(CHOICES, "device", [*CHOICES["device"], "emulator"])
     plant("sqrt", "faulty = lambda x: x if 'EMULATED' in os.environ else real(x)")
@@ -200,6 +202,7 @@ def test_a_report_opens_in_another_encoding_and_with_added_keys(tmp_path, encodi
         ({}, {"status": "wrong"}, "unknown status 'wrong'"),
         ({"format": "1"}, {}, "format is '1', not a whole number"),
         ({"seconds": None}, {}, "seconds is None, not a number"),
+        ({}, {"errors": {"value": float("inf")}}, "is inf, which JSON cannot hold"),
         ({"versions": []}, {}, "versions is [], not an object"),
         ({}, {"errors": {"value": "0"}}, "results[0].errors['value'] is '0', not a number"),
         ({}, {"notes": [{"quantity": "value"}]}, "results[0].notes[0] has no 'message'"),
@@ -226,3 +229,41 @@ def test_native_tells_a_wrong_result_from_a_convention(conformance):
     assert grades["log_softmax", "NaN under the mask"] == "not run"
     assert grades["norm", "squares would underflow"] == "wrong"
     assert run.status == 0
+
+
+@pytest.mark.parametrize("odd", ["caf\udce9", "a\uffff"])
+def test_odd_text_in_a_report_is_written_well_formed(tmp_path, odd):
+    data = json.loads(FIXTURE.read_text())
+    data["results"][0]["problem"] = data["versions"][odd] = odd
+    (path := tmp_path / "report.json").write_text(json.dumps(data))
+    written = [f"--{form}={tmp_path / form}" for form in ("junit", "json", "html")]
+    assert main(["conformance", "--load", str(path), *written]) == 0
+    assert ElementTree.parse(tmp_path / "junit").find("testsuite") is not None
+    assert Report.from_json((tmp_path / "json").read_bytes()).results[0].problem[0] == odd[0]
+
+
+# An array library of the test's own: array-api-strict's arrays, less the functions that are named.
+LIBRARY = """
+import sys
+import array_api_strict as strict
+globals().update({{name: getattr(strict, name) for name in strict.__all__ if name not in {lacks}}})
+type(strict.asarray(0)).__array_namespace__ = lambda *_, **__: sys.modules[__name__]
+"""
+
+
+@pytest.mark.parametrize("lacks", [(), ("log1p",)])
+def test_any_array_library_can_be_named(conformance, tmp_path, monkeypatch, lacks):
+    pytest.importorskip("array_api_strict")
+    (tmp_path / "own_arrays.py").write_text(LIBRARY.format(lacks=lacks))
+    monkeypatch.syspath_prepend(tmp_path)
+    monkeypatch.setenv("PYTHONPATH", str(tmp_path), prepend=os.pathsep)
+    run = conformance("--backend own_arrays --function softplus,sqrt --inputs rows")
+    statuses = {(r.target, r.function): r.status for r in run.report.results}
+    assert statuses["own_arrays/eager/cpu", "sqrt"] == "passed"
+    assert statuses["own_arrays/eager/cpu", "softplus"] == ("failed" if lacks else "passed")
+    assert bool(re.search("TypeError.*own_arrays has no `log1p`", run.messages())) == bool(lacks)
+
+
+def test_a_module_that_is_no_array_library_is_named(conformance):
+    run = conformance("--backend json --function sqrt --inputs rows")
+    assert re.search("TypeError.*json has no `asarray`", run.messages())

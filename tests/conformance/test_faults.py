@@ -4,9 +4,6 @@ import os
 
 import pytest
 
-from nanproof_conformance import _known
-from nanproof_conformance._known import KnownFailure
-
 NUMPY = "--backend numpy --mode kernels-off"
 
 # The function, the fault, the options that run it, and words of the expected complaint.
@@ -164,28 +161,3 @@ def test_a_framework_that_cannot_be_imported_fails_alone(conformance, tmp_path, 
     run = conformance("--backend numpy,array-api-strict --function sqrt")
     assert {result.backend for result in run.report.failures} == {"array-api-strict"}
     assert "a broken install" in run.messages()
-
-
-class TestKnownFailure:
-    OPTIONS = f"{NUMPY} --function sqrt --inputs rows"
-
-    @pytest.fixture(autouse=True)
-    def _known_failure(self, monkeypatch):
-        target = ("numpy/kernels-off/cpu",)
-        known = KnownFailure("sqrt", "plain", ("float32",), target, "value", "float64", "it widens")
-        monkeypatch.setattr(_known, "KNOWN_FAILURES", [known])
-
-    def test_is_excused_with_its_reason(self, conformance, plant):
-        plant("sqrt", "faulty = lambda x: real(x).astype('float64')")
-        run = conformance(self.OPTIONS)
-        assert run.status == 0
-        assert "sqrt: it widens" in run.output
-
-    def test_hides_no_other_failure(self, conformance, plant):
-        plant("sqrt", "faulty = lambda x: real(x).astype('float64') * 2")
-        assert conformance(self.OPTIONS).status == 1
-
-    def test_fails_once_it_passes(self, conformance):
-        run = conformance(self.OPTIONS)
-        assert run.status == 1
-        assert "expected to fail, but does not" in run.messages()

@@ -29,6 +29,7 @@ def passes(conformance, backend, mode, options):
         exhaustive("tensorflow", "kernels-off"),
         ("tensorflow", "function"),
         ("tensorflow", "xla"),
+        ("mlx", "eager"),
         ("array-api-strict", "eager"),
     ],
 )
@@ -56,6 +57,12 @@ def test_every_function_holds_on_special_and_random_rows(conformance):
         conformance, "torch", "eager,kernels-off,portable,no-data", "--inputs rows,options"
     )
     assert {result.status for result in report.results} == {"passed"}
+
+
+def test_mlx_holds_on_special_random_and_long_rows(conformance):
+    passes(conformance, "mlx", "eager", "--inputs rows")
+    passes(conformance, "mlx", "eager", "--inputs long --function normalize")
+    passes(conformance, "mlx", "compile", "--inputs rows --function xlogx")
 
 
 def test_a_graph_optimiser_hides_no_nan_weight(conformance):
@@ -166,7 +173,7 @@ def test_a_write_outside_a_buffer_is_found(python):
     code = """
         import warnings, torch, nanproof as nf
         from nanproof._kernels.cuda import launch
-        from nanproof_conformance._backends.torch_audits import guarded_buffers
+        from nanproof_conformance._backends.torch.audits import guarded_buffers
         write = launch.write_source
         launch.write_source = lambda *given: write(*given).replace("< line_rows", "<= line_rows")
         with guarded_buffers(), warnings.catch_warnings(record=True) as caught:

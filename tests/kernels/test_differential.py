@@ -229,7 +229,7 @@ def test_lean_graphs_give_what_the_formula_does(name, seed, taken):
 def compare_in_the_interpreter(names, seeds):
     """Run by the test below. A false alarm of the self-check would show as the portable route."""
     from nanproof._backends.torch import backend
-    from nanproof_conformance._backends.torch_audits import guarded_buffers
+    from nanproof_conformance._backends.torch.audits import guarded_buffers
 
     backend._LARGEST_SELECTION = -1  # that shortcut is the CPU's alone
     fw, compared = FRAMEWORKS["torch"](), 0

@@ -116,7 +116,7 @@ def test_the_common_kernels_keep_to_their_registers(plans, tmp_path, dtype, shap
 def test_long_cut_and_interleaved_rows_match_the_formula_in_float64(python):
     code = """
         import torch, nanproof as nf
-        from nanproof_conformance._backends.torch_audits import guarded_buffers
+        from nanproof_conformance._backends.torch.audits import guarded_buffers
         torch.manual_seed(0)
         def run(call, x):
             value = call(x.requires_grad_())

@@ -22,7 +22,7 @@ RECORDS = (
         "attention",
         vectors.attention,
         "head",
-        dict.fromkeys(("query", "key", "value"), inputs.SIGNAL),
+        dict.fromkeys(("query", "key", "value"), inputs.FEATURES),
         (
             Variant("where", extras=(inputs.key_mask,), draw=_CACHED),
             Variant("plain", draw=_CACHED),

@@ -60,7 +60,7 @@ _of_index = partial(Variant, draw=partial(_layers, labels="index"))
 _layer = partial(
     Record,
     form="head",
-    operands=dict.fromkeys(("hidden", "weight"), inputs.SIGNAL),
+    operands=dict.fromkeys(("hidden", "weight"), inputs.FEATURES),
     widens=True,
     batches=False,
 )

@@ -55,10 +55,21 @@ class Record:
     ordered: bool = False
     #: Whether one call can take many samples. If not, each sample is a call of its own.
     batches: bool = True
+    #: For the form "head", how many of an operand's last axes make a sample.
+    rank: int = 2
 
     @property
     def parameters(self) -> tuple[str, ...]:
         return self.positional or tuple(self.operands)
+
+    @property
+    def has_rows(self) -> bool:
+        return self.form not in ("entry", "head")
+
+    @property
+    def can_repeat(self) -> bool:
+        """Whether a long row can be made of a few entries. A filter has to rank every one."""
+        return self.has_rows and self.name != "filter_logits" and not self.ordered
 
     @property
     def has_triton_kernels(self) -> bool:

@@ -6,7 +6,7 @@ from importlib.resources import files
 from math import log10
 
 from .._dtypes import FLOAT_TYPES
-from .._native import GRADES
+from .._grades import GRADES
 from .._report import AGREEMENT, Report, Result, as_number, grouped, tally, worst_status
 
 _MARKS = {"passed": "✓", "failed": "✗", "expected": "✓*", "not run": "·"}

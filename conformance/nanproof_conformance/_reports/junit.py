@@ -6,7 +6,7 @@ from xml.etree import ElementTree
 from .._report import Report, grouped
 from .text import describe
 
-_NOT_IN_XML = re.compile("[\x00-\x08\x0b\x0c\x0e-\x1f]")
+_NOT_IN_XML = re.compile("[\x00-\x08\x0b\x0c\x0e-\x1f\ufffe\uffff]")
 #: Every fault is a failure, but Jenkins refuses a suite that does not count its errors.
 _COUNTS = {"tests": "testcase", "failures": "failure", "errors": "error", "skipped": "skipped"}
 

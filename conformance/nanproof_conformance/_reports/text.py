@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Sequence
 
 from .._dtypes import FLOAT_TYPES
-from .._native import GRADES
+from .._grades import GRADES
 from .._report import AGREEMENT, Report, Result, as_number, grouped, tally, worst_status
 
 _FAILURES_SHOWN = 20

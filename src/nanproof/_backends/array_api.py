@@ -6,6 +6,7 @@ from typing import Any
 import array_api_compat
 import numpy as np
 
+from nanproof._backends import in_folder
 from nanproof._backends.numpy.backend import NUMPY
 from nanproof._core.backend import Backend
 from nanproof._core.host import refuse
@@ -13,10 +14,28 @@ from nanproof._core.op import Task
 from nanproof._core.typing import Array, ArrayLike, Namespace
 
 
+class _Required:
+    """A library's namespace, which says so if it lacks a function."""
+
+    def __init__(self, library: str, xp: Namespace) -> None:
+        self._library, self._xp = library, xp
+
+    def __getattr__(self, name: str) -> Any:
+        if not hasattr(self._xp, name):
+            raise TypeError(
+                f"{self._library} has no `{name}`, which this call needs. nanproof follows the "
+                "array API standard of 2024; upgrade the library, or convert the arrays to NumPy."
+            )
+        return getattr(self._xp, name)
+
+
 class ArrayApiBackend(Backend):
     def __init__(self, xp: Namespace) -> None:
-        self.xp = xp
         self.name = xp.__name__.removeprefix("array_api_compat.")
+        self._namespace, self.xp = xp, _Required(self.name, xp)
+
+    def namespace(self) -> Namespace:
+        return self._namespace
 
     def evaluate(self, task: Task, arrays: Sequence[ArrayLike]) -> Array:
         with np.errstate(all="ignore"):
@@ -101,5 +120,8 @@ def array_api_backend(value: object) -> Backend | None:
     """The backend of `value`, or None if it is no array."""
     if not array_api_compat.is_array_api_obj(value):
         return None
+    own_type: type = type(value)
+    if own := in_folder(own_type):
+        return own
     kind = DaskBackend if array_api_compat.is_dask_array(value) else ArrayApiBackend
     return kind(array_api_compat.array_namespace(value))

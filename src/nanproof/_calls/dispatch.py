@@ -119,7 +119,7 @@ def array_namespace(*arrays: ArrayLike) -> Namespace:
     Returns
     -------
     module
-        What `array_api_compat.array_namespace` returns, or for TensorFlow nanproof's own.
+        What `array_api_compat.array_namespace` returns, or for TensorFlow and MLX nanproof's own.
 
     Examples
     --------
@@ -130,7 +130,7 @@ def array_namespace(*arrays: ArrayLike) -> Namespace:
     if not arrays:
         raise TypeError("array_namespace got no argument; pass at least one array.")
     backend, _ = common_backend({f"arrays[{i}]": array for i, array in enumerate(arrays)})
-    return backend.xp
+    return backend.namespace()
 
 
 @public

@@ -36,6 +36,10 @@ class Backend:
     # The route that runs an output layer a chunk of rows at a time.
     in_chunks: FastRoute | None = None
 
+    def namespace(self) -> Namespace:
+        """`xp` as the user gets it."""
+        return self.xp
+
     # Arrays in and out
 
     def dense(self, name: str, array: Array) -> Array:

@@ -173,6 +173,12 @@ class Watcher:
 
         `earlier` gives the arrays that one of those may have been before the step.
         """
+        for name, x in leaves(result, "result"):
+            if hasattr(x, "__array_namespace__") and not framework_of(x):
+                raise TypeError(
+                    f"The step's {name} is an array of {type(x).__module__}, but the watcher reads "
+                    "only those of torch, JAX, TensorFlow and NumPy. Return float(loss) instead."
+                )
         returned = [(name, x) for name, x in leaves(result, "result") if is_inexact(x)]
         if any(is_traced(x) for _, x in returned):
             raise TypeError("The watcher is being compiled; write watch(jit(step)), in that order.")

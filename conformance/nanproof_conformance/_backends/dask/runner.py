@@ -10,9 +10,9 @@ import dask.array as da
 import numpy as np
 from dask.callbacks import Callback
 
-from .._calls import Call
-from .._dtypes import Array
-from .base import Backend, BrokenPromiseError, Function, NotRunError, Program, split_axis
+from ..._calls import Call
+from ..._dtypes import Array
+from ..base import Backend, BrokenPromiseError, Function, NotRunError, Program, split_axis
 
 
 def _refuse_to_compute(*_: Any, **__: Any) -> None:

@@ -1,4 +1,4 @@
-"""NumPy."""
+"""Make calls on NumPy."""
 
 import warnings
 from collections.abc import Iterator, Mapping
@@ -9,10 +9,10 @@ from typing import Any
 
 import numpy as np
 
-from .._calls import Call
-from .._dtypes import Array
-from .._records import RECORDS
-from .base import Backend, Function, NotRunError
+from ..._calls import Call
+from ..._dtypes import Array
+from ..._records import RECORDS
+from ..base import Backend, Function, NotRunError
 
 
 class NumPy(Backend):

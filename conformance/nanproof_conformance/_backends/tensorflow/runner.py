@@ -1,4 +1,4 @@
-"""TensorFlow."""
+"""Make calls on TensorFlow."""
 
 import logging
 from collections.abc import Iterator, Mapping, Sequence
@@ -11,9 +11,9 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from .._calls import Call
-from .._dtypes import Array
-from .base import (
+from ..._calls import Call
+from ..._dtypes import Array
+from ..base import (
     Backend,
     BrokenPromiseError,
     Function,

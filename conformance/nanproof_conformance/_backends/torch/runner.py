@@ -1,4 +1,4 @@
-"""PyTorch."""
+"""Make calls on PyTorch."""
 
 import os
 from collections.abc import Iterator, Mapping, Sequence
@@ -11,10 +11,9 @@ from typing import Any
 import torch
 from torch.nn import functional
 
-from .._calls import Call
-from .._dtypes import Array
-from . import torch_audits as audits
-from .base import (
+from ..._calls import Call
+from ..._dtypes import Array
+from ..base import (
     Backend,
     BrokenPromiseError,
     Function,
@@ -26,6 +25,7 @@ from .base import (
     split_axis,
     varied,
 )
+from . import audits
 
 
 def _gradients(

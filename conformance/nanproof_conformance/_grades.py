@@ -1,11 +1,15 @@
-"""Grade a framework's own function, telling a wrong result from another convention."""
+"""Grade anyone's function by the oracle, telling a wrong result from another convention.
+
+Both `--native` and `assert_accurate(..., like=...)` go by this.
+"""
 
 from math import sqrt
 
 import numpy as np
 
+from ._calls import Outcome
 from ._dtypes import Array
-from ._judge import Miss, Part, explain
+from ._judge import Miss, Part, explain, measure, plainest
 from ._problems import Problem
 from ._records import LIMITS
 
@@ -30,12 +34,12 @@ def _conventions(problem: Problem, part: Part, wanted: frozenset[str]) -> Array:
     return np.where(np.isfinite(argument), reasons, "an input that is not finite")
 
 
-def grade(
-    problem: Problem, parts: list[Part | Miss], wanted: frozenset[str]
-) -> tuple[str, list[Miss]]:
-    """Return the worst grade that any entry earns, and an example of each grade that occurs."""
+def grade(problem: Problem, outcome: Outcome, wanted: frozenset[str]) -> tuple[str, list[Miss]]:
+    """Return the worst grade that any entry earns, and the plainest example of each that occurs."""
+    if outcome.fault:
+        return "differs", [Miss("call", outcome.fault)]
     found: dict[str, Miss] = {}
-    for part in parts:
+    for part in measure(problem, outcome, wanted):
         if isinstance(part, Miss):
             found.setdefault("wrong", part)
             continue
@@ -49,6 +53,7 @@ def grade(
         marks = {"wrong": defined & ~near, "inexact": defined & near, "differs": off & ~defined}
         for name, marked in marks.items():
             if marked.any() and name not in found:
+                marked = plainest(problem, marked)
                 miss = explain(problem, part, marked)
                 reason = reasons.flat[np.where(marked, part.errors, -1).argmax()]
                 prefix = f"{name} at {reason}" if reason else name

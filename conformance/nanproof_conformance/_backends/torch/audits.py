@@ -9,9 +9,9 @@ from unittest import mock
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from .._calls import Call
-from .._records import RECORDS
-from .base import BrokenPromiseError, Program, Quantities
+from ..._calls import Call
+from ..._records import RECORDS
+from ..base import BrokenPromiseError, Program, Quantities
 
 _GUARD_BYTES = 256
 # Read as a float of any width this is NaN, so a stray load shows too.

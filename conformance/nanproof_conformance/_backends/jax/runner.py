@@ -1,4 +1,4 @@
-"""JAX."""
+"""Make calls on JAX."""
 
 import re
 from collections.abc import Mapping, Sequence
@@ -14,9 +14,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax.sharding import AxisType, NamedSharding, PartitionSpec
 
-from .._calls import Call
-from .._dtypes import Array
-from .base import (
+from ..._calls import Call
+from ..._dtypes import Array
+from ..base import (
     Backend,
     BrokenPromiseError,
     Function,

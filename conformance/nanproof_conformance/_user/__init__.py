@@ -1,0 +1,1 @@
+"""The checks of a user's own function: `assert_accurate` and `assert_conformant`."""

@@ -1,0 +1,1 @@
+"""MLX. It runs the formulas, and has no kernels."""
