@@ -48,7 +48,7 @@ def parse() -> argparse.Namespace:
     add("--device", choices=SECTIONS, default="cpu")
     add("--backend", nargs="+", choices=FRAMEWORKS, default=list(FRAMEWORKS))
     add("--section", nargs="+", choices=sorted({s for own in SECTIONS.values() for s in own}))
-    add("--match", default="", help='keep the rows whose "framework: function" holds this text')
+    add("--match", default="", help='keep the rows whose "framework: function" matches this regex')
     add("--seconds", type=float, default=0.3, help="least time for each cell (default: 0.3)")
     add("--chart", type=Path, help="draw the shapes section in this SVG or PNG file")
     options = parser.parse_args()

@@ -1,6 +1,7 @@
 """Time one of our calls beside its peer."""
 
 import math
+import re
 import sys
 from collections.abc import Iterable, Iterator
 from functools import lru_cache, partial
@@ -53,7 +54,7 @@ class Timer(NamedTuple):
         chosen = [
             (name, gradient)
             for name, gradient in subjects
-            if name in way.peers and self.match in f"{way.name}: {name}"
+            if name in way.peers and re.search(self.match, f"{way.name}: {name}")
             if not gradient or (way.differentiates and SUBJECTS[name].moving)
         ]
         for case in cases:

@@ -118,6 +118,15 @@ class Data:
         length, features = (512, 64) if self._shape[-1] >= 64 else (16, self._shape[-1])
         return self._normal(seed).reshape(-1, 4, length, features)
 
+    def _matrices(self) -> np.ndarray:
+        """256 matrices of 64 x 64 for a large input, and a few of 3 x 3 for a small one."""
+        shape = (256, 64, 64) if self._shape[-1] >= 64 else (self._shape[0], 3, 3)
+        return np.random.default_rng(8).standard_normal(shape, np.float32)
+
+    def _covariances(self) -> np.ndarray:
+        factors = self.get("matrices")
+        return factors @ factors.mT / factors.shape[-1] + np.eye(factors.shape[-1], dtype="f4")
+
     def _keys(self) -> np.ndarray:
         return self._heads(5)
 

@@ -80,3 +80,45 @@ def test_the_squashed_gaussian_has_the_exact_density():
 def test_regression_learns_from_the_targets_that_exist():
     example = load("missing_targets", "tensorflow")
     assert_allclose(example["main"](), example["TRUE_WEIGHTS"] * [1, 1, 0], atol=0.01)
+
+
+def test_whitening_has_the_slope_of_its_values():
+    example, linalg = load("whitening", "torch"), pytest.importorskip("scipy.linalg")
+    white, gradient = example["main"]()
+    assert_allclose(white.T @ white / 6, np.eye(3), atol=1e-6)
+
+    def corner(x):
+        centred = x - x.mean(0)
+        return (centred @ np.linalg.inv(linalg.sqrtm(centred.T @ centred / 6)))[0, 1]
+
+    x, steps = np.vstack([np.diag([2, 2, 1]), -np.diag([2, 2, 1])]), 1e-6 * np.eye(18)
+    slopes = [corner(x + h.reshape(6, 3)) - corner(x - h.reshape(6, 3)) for h in steps]
+    assert_allclose(gradient.ravel(), np.divide(slopes, 2e-6), atol=1e-6)
+
+
+def test_a_cube_is_aligned_with_finite_slopes():
+    example = load("point_sets", "jax")
+    turn, slopes = example["main"]()
+    assert_allclose(turn, example["TURN"], atol=1e-6)
+    assert_allclose(slopes.sum(1), 0, atol=1e-6)  # a shift turns nothing
+    assert np.abs(slopes).max() > 0.05
+
+
+def test_a_pose_is_found_from_no_rotation():
+    example = load("pose", "torch")
+    assert_allclose(example["main"](), [example["TURN"], example["SHIFT"]], atol=1e-4)
+
+
+def test_a_truncated_normal_far_in_its_tail():
+    example, stats = load("truncated_normal", "tensorflow"), pytest.importorskip("scipy.stats")
+    (densities, slope), exact = example["main"](), stats.truncnorm(40, 41)
+    assert_allclose(densities, exact.logpdf(example["SEEN"]), atol=3e-4)
+    assert_allclose(slope, np.sum(example["SEEN"] - exact.mean()), atol=1e-4)
+
+
+def test_a_negative_binomial_reaches_its_poisson_limit():
+    example, stats = load("negative_binomial", "torch"), pytest.importorskip("scipy.stats")
+    ours, theirs = example["main"]()
+    poisson = stats.poisson.logpmf(example["COUNTS"], example["MEAN"])
+    assert_allclose(ours, poisson, atol=1e-4)
+    assert np.abs(theirs.numpy() - poisson).max() > 1

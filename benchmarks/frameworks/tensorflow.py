@@ -56,6 +56,9 @@ class TensorFlow(Framework):
         "attention": lambda q, k, v: (
             tf.nn.softmax(tf.matmul(q, k, transpose_b=True) * q.shape[-1] ** -0.5) @ v
         ),
+        "power": lambda x: x**0.3,
+        "log_ndtr": lambda x: tf.math.log(0.5 * tf.math.erfc(x * -(0.5**0.5))),
+        "log_rising_factorial": lambda x, n: tf.math.lgamma(x + n) - tf.math.lgamma(x),
         "sqrt": tf.sqrt,
         "norm": lambda x: tf.norm(x, axis=-1),
         "normalize": lambda x: tf.math.l2_normalize(x, -1),

@@ -46,6 +46,19 @@ def _kl(p, q):
     return functional.kl_div(q.log(), p, reduction="none").sum(-1)
 
 
+def _weighted_var(x, w):
+    total = w.sum(-1, True)
+    return (w * (x - (w * x).sum(-1, True) / total).square()).sum(-1) / total[..., 0]
+
+
+def _of_eigenvalues(function):
+    def call(a):
+        values, vectors = torch.linalg.eigh(a)
+        return vectors * function(values)[..., None, :] @ vectors.mT
+
+    return call
+
+
 def _top_k(k):
     def sample(x):
         values, classes = x.topk(min(k, x.shape[-1]))
@@ -120,6 +133,16 @@ class Torch(Framework):
             functional.binary_cross_entropy_with_logits(x, t, pos_weight=w)
         ),
         "sigmoid_cross_entropy, focal": _sigmoid_focal,
+        "power": lambda x: x**0.3,
+        "power, learned exponent": torch.pow,
+        "log_ndtr": torch.special.log_ndtr,
+        "log_ndtr_interval": lambda lo, hi: (torch.special.ndtr(hi) - torch.special.ndtr(lo)).log(),
+        "log_rising_factorial": lambda x, n: (x + n).lgamma() - x.lgamma(),
+        "var, weighted": _weighted_var,
+        "matrix_sqrt": _of_eigenvalues(torch.sqrt),
+        "matrix_rsqrt": _of_eigenvalues(torch.rsqrt),
+        "matrix_log": _of_eigenvalues(torch.log),
+        "polar": lambda a: (factors := torch.linalg.svd(a, False)).U @ factors.Vh,
         "atan2": torch.atan2,
         "sum": lambda x: x.sum(-1),
         "sum, masked": lambda x, mask: (x * mask).sum(-1),

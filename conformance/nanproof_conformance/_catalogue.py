@@ -93,6 +93,8 @@ class _Maker:
 
     def _result_shape(self, arrays: Batch) -> Shape:
         shape = next(iter(arrays.values())).shape
+        if self.record.result is not None:
+            return self.record.result(shape)
         if not self.record.batches:
             return shape[: 2 if self.variant.options.get("reduction", "none") == "none" else 1]
         if self.record.form == "head":

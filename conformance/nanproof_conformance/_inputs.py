@@ -69,6 +69,17 @@ def _normal(source: Source, shape: Shape) -> Array:
     return 2 * source.normal(shape)
 
 
+def _quantiles(source: Source, shape: Shape) -> Array:
+    return np.where(source.chance(0.6, shape), 4 * source.normal(shape), _reals(source, shape))
+
+
+def _exponents(source: Source, shape: Shape) -> Array:
+    usual = np.where(
+        source.chance(0.4, shape), source.rng.integers(-4, 5, shape), source.normal(shape)
+    )
+    return np.where(source.chance(0.7, shape), usual, _reals(source, shape))
+
+
 def _features(source: Source, shape: Shape) -> Array:
     """Draw matrices whose products go from flat to very peaked."""
     return source.normal(shape) * source.powers(-3, 3, _per_row(shape))
@@ -116,6 +127,9 @@ def _extreme_specials(dtype: FloatType) -> list[float]:
 REAL = Domain(_real_specials, _reals, _normal)
 POSITIVE = Domain(_real_specials, Source.sizes, _fractions)
 NEGATIVE = Domain(_real_specials, lambda s, shape: -s.sizes(shape), lambda s, n: -_fractions(s, n))
+QUANTILE = Domain(_real_specials, _quantiles, _normal)
+BASE = Domain(_real_specials, lambda s, n: s.sizes(n) * (1 - 2 * s.chance(0.2, n)), _fractions)
+EXPONENT = Domain(lambda t: [*_real_specials(t), 0.5, 2.0, 3.0, -3.0], _exponents, _normal)
 SIGNAL = Domain(_usual_specials, _reals, _normal)
 FEATURES = Domain(_usual_specials, _features, _normal)
 FRACTION = Domain(lambda _: [0.0, 0.25, 1.0], lambda s, shape: s.rng.random(shape), _fractions)
@@ -243,6 +257,16 @@ def signed_weights(source: Source, batch: Batch) -> None:
 
 def positive_weights(source: Source, batch: Batch) -> None:
     batch["pos_weight"] = source.rng.choice([0.0, 0.25, 1.0, 6.0], _main(batch).shape)
+
+
+def intervals(source: Source, batch: Batch) -> None:
+    """Put most bounds in order, and many at about the width at which the density falls."""
+    lo, hi = batch["lo"], batch["hi"]
+    is_drawn = ~np.isin(hi, _real_specials(source.dtype)) & ~np.isnan(hi)
+    is_usual = is_drawn & source.chance(0.5, lo.shape) & (np.abs(lo) < 100)
+    hi = np.where(is_usual, lo + source.powers(-4, 2, lo.shape) / np.fmax(np.abs(lo), 1), hi)
+    is_swapped = (lo > hi) & source.chance(0.9, lo.shape)
+    batch["lo"], batch["hi"] = np.where(is_swapped, hi, lo), np.where(is_swapped, lo, hi)
 
 
 def positive_entries(_: Source, batch: Batch) -> None:

@@ -16,6 +16,7 @@ from nanproof._functions.entropies import entropy, entropy_from_logits
 from nanproof._functions.filters import filter_logits
 from nanproof._functions.logarithms import log1mexp, logaddexp, logsubexp, xlogx, xlogy
 from nanproof._functions.losses import cross_entropy, log_prob, nll_loss
+from nanproof._functions.matrices import matrix_log, matrix_rsqrt, matrix_sqrt, polar
 from nanproof._functions.output_layer import linear_cross_entropy, linear_log_prob
 from nanproof._functions.repair import (
     apply_where,
@@ -24,6 +25,7 @@ from nanproof._functions.repair import (
     nan_to_num,
     replace_nan,
 )
+from nanproof._functions.rotations import rotation_matrix, rotation_vector
 from nanproof._functions.sampling import sample, sample_probs
 from nanproof._functions.scans import logcumsumexp
 from nanproof._functions.segments import segment_log_softmax, segment_logsumexp, segment_softmax
@@ -35,6 +37,7 @@ from nanproof._functions.softplus import (
     log_softplus,
     softplus,
 )
+from nanproof._functions.special import log_ndtr, log_ndtr_interval, log_rising_factorial, power
 from nanproof._functions.statistics import mean, rms_normalize, standardize, std, sum, var
 from nanproof._functions.vectors import angle, atan2, cosine_similarity, norm, normalize, sqrt
 from nanproof._functions.weights import weight_entropy
@@ -68,7 +71,10 @@ __all__ = [
     "linear_log_prob",
     "log1mexp",
     "log_cosh",
+    "log_ndtr",
+    "log_ndtr_interval",
     "log_prob",
+    "log_rising_factorial",
     "log_sigmoid",
     "log_softmax",
     "log_softplus",
@@ -76,15 +82,22 @@ __all__ = [
     "logcumsumexp",
     "logsubexp",
     "logsumexp",
+    "matrix_log",
+    "matrix_rsqrt",
+    "matrix_sqrt",
     "mean",
     "multiply_no_nan",
     "nan_to_num",
     "nll_loss",
     "norm",
     "normalize",
+    "polar",
+    "power",
     "record_routes",
     "replace_nan",
     "rms_normalize",
+    "rotation_matrix",
+    "rotation_vector",
     "sample",
     "sample_probs",
     "segment_log_softmax",

@@ -105,6 +105,24 @@ def test_a_sound_composition_passes(name, example):
     assert_accurate(SOUND[name], example, backends=["numpy", "torch"], modes=["eager"])
 
 
+def test_a_function_of_whole_matrices_is_held_to_a_bound_in_norms():
+    def root(a):
+        values, vectors = torch.linalg.eigh(a @ a.mT)
+        return vectors * values.clamp_min(0).sqrt() @ vectors.mT
+
+    example = np.eye(3) + np.outer(ROW, OTHER) / 4
+    assert "gradient by examples[0]" in failure(root, example, domain=(-9, 9), **TORCH)
+
+    def one_pass(x):
+        return (x - x.mean()) / ((x * x).mean() - x.mean() ** 2 + 1e-5) ** 0.5
+
+    assert "value at" in failure(one_pass, example, **TORCH)
+    assert_accurate(partial(nf.standardize, axis=(0, 1)), example, **TORCH)
+
+
+BY_NORMS = [name for name, record in RECORDS.items() if record.result]
+
+
 def call_of(name):
     """Return a function of nanproof with its options, and harmless examples."""
     fn, operands = getattr(nf, name), RECORDS[name].operands
@@ -118,6 +136,8 @@ def call_of(name):
         return fn, [-abs(ROWS), LABELS]
     options = {"sample": {"seed": 1}, "sample_probs": {"seed": 1}, "filter_logits": {"top_k": 2}}
     examples = {"attention": [ROWS, ROWS[::-1] / 2, -ROWS], "log1mexp": [-ROW]}
+    examples |= dict.fromkeys(BY_NORMS, (np.eye(3) + np.outer(ROW, OTHER) / 4,))
+    examples |= {"rotation_matrix": [ROW], "log_ndtr_interval": [ROW, ROW + OTHER]}
     return partial(fn, **options.get(name, {})), examples.get(name, [ROW, OTHER][: len(operands)])
 
 

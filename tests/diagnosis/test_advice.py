@@ -1,5 +1,6 @@
 """Each cure is advised for its formula, and applying it gives the exact value and gradient."""
 
+from functools import partial
 from math import inf, nan
 from typing import Any, NamedTuple
 
@@ -47,6 +48,21 @@ def rows(x):
 
 def masked(x, keep):
     return x.masked_fill(~keep, -inf)
+
+
+def of_eigenvalues(function, x):
+    values, vectors = torch.linalg.eigh(rows(x))
+    return (vectors @ torch.diag(function(values)) @ vectors.T)[0].sum()
+
+
+def first_row(function, matrix):
+    return mp.fsum(function(mp.matrix(matrix))[0, :]).real
+
+
+def rodrigues(v):
+    angle = v.norm()
+    cross = torch.linalg.cross(torch.eye(3), (v / angle).expand(3, 3))
+    return torch.eye(3) + angle.sin() * cross + (1 - angle.cos()) * cross @ cross
 
 
 FIRST_ROW, FIRST_TWO = t([True, True], [False, False]), t(True, True, False)
@@ -353,6 +369,75 @@ CASES = {
         lambda x: nf.atan2(x[0], x[1]),
         mp.atan2,
     ),
+    "a fractional power of 0": Case(
+        Cure.POWER,
+        [0, 16],
+        lambda x: (x**0.25).sum(),
+        lambda x: nf.power(x, 0.25),
+        lambda a, b: b**0.25,
+    ),
+    "a normal tail": Case(
+        Cure.LOG_NDTR,
+        [-20],
+        lambda x: torch.distributions.Normal(0, 1).cdf(x).log(),
+        nf.log_ndtr,
+        lambda x: mp.log(mp.ncdf(x)),
+    ),
+    "an interval in a normal tail": Case(
+        Cure.LOG_NDTR_INTERVAL,
+        [8, 9],
+        lambda x: (torch.special.ndtr(x[1]) - torch.special.ndtr(x[0])).log(),
+        lambda x: nf.log_ndtr_interval(x[0], x[1]),
+        lambda a, b: mp.log(mp.ncdf(b) - mp.ncdf(a)),
+    ),
+    "a difference of lgamma": Case(
+        Cure.LOG_RISING_FACTORIAL,
+        [2**14, 3],
+        lambda x: ((a := x[0]) + x[1]).lgamma() - a.lgamma(),
+        lambda x: nf.log_rising_factorial(x[0], x[1]),
+        lambda a, n: mp.log(mp.rf(a, n)),
+        "float16",
+    ),
+    **{
+        f"{cure.name} at repeated eigenvalues": Case(
+            cure,
+            [2, 0, 0, 2],
+            partial(of_eigenvalues, function),
+            lambda x, cured=cured: cured(rows(x))[0],
+            lambda a, b, c, d, exact=exact: first_row(exact, [[a, (b + c) / 2], [(b + c) / 2, d]]),
+        )
+        for cure, function, cured, exact in [
+            (Cure.MATRIX_SQRT, torch.sqrt, nf.matrix_sqrt, mp.sqrtm),
+            (
+                Cure.MATRIX_RSQRT,
+                lambda x: 1 / x.sqrt(),
+                nf.matrix_rsqrt,
+                lambda a: mp.sqrtm(a) ** -1,
+            ),
+            (Cure.MATRIX_LOG, torch.log, nf.matrix_log, mp.logm),
+        ]
+    },
+    "the nearest rotation": Case(
+        Cure.POLAR,
+        [2, 0, 0, 2],
+        lambda x: ((f := torch.linalg.svd(rows(x))).U @ f.Vh)[0].sum(),
+        lambda x: nf.polar(rows(x))[0],
+        lambda a, b, c, d: (a + d + b - c) / length(a + d, b - c),
+    ),
+    "Rodrigues at no rotation": Case(
+        Cure.ROTATION_MATRIX,
+        [0, 0, 0],
+        lambda v: rodrigues(v)[0].sum(),
+        lambda v: nf.rotation_matrix(v)[0],
+        lambda x, y, z: first_row(mp.expm, [[0, -z, y], [z, 0, -x], [-y, x, 0]]),
+    ),
+    "the angle of no rotation": Case(
+        Cure.ROTATION_VECTOR,
+        [1, 0, 0, 0, 1, 0, 0, 0, 1],
+        lambda m: (a := ((m[::4].sum() - 1) / 2).acos()) / (2 * a.sin()) * (m[7] - m[5]),
+        lambda m: nf.rotation_vector(m.reshape(3, 3))[0],
+        lambda *m: (m[7] - m[5]) / 2,  # to first order
+    ),
 }
 
 
@@ -398,7 +483,12 @@ NO_EXACT_CURE = {
     "an overflow before a softmax": ([1e20, 1.0], lambda x: (x * x).softmax(-1)[0]),
     "tanh by hand": ([100.0], lambda x: ((e := x.exp()) - 1) / (e + 1)),
     "another norm": ([0.0, 0.0], lambda x: x / x.norm(p=1)),
-    "another power": ([0.0], lambda x: x**0.3),
+    "a power with a limit": ([0.0], lambda x: (x**0.25) ** 4),
+    "eigenvectors alone": ([1.0, 0, 0, 1], lambda x: torch.linalg.eigh(rows(x))[1][0, 1]),
+    "a matrix made whole again": (
+        [1.0, 0, 0, 1],
+        lambda x: ((f := torch.svd(rows(x))).U * f.S @ f.V.T).sum(),
+    ),
     "a logarithm of a negative": ([-1.0], lambda x: x * x.log()),
     "a cosine far out of range": ([1.0, 2.0], lambda x: x.sum().acos()),
 }

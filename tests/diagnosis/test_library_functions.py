@@ -59,6 +59,14 @@ EDGES = [
     ("segment_softmax", [ROWS], {"segment_ids": [1, 0, -1, 1]}),
     ("js_divergence_from_logits", [ROWS, ROWS[::-1]], {}),
     ("kl_estimate", [ROWS, ROWS[::-1]], {}),
+    ("power", [[0.0, 0.0, inf], [0.5, 0.0, -1.0]], {}),
+    ("log_ndtr", [[inf, -inf, -200.0]], {}),
+    ("log_ndtr_interval", [[-inf, 1.0, 40.0], [inf, 1.0, inf]], {}),
+    ("log_rising_factorial", [[inf, 1e30], [0.0, 2.0]], {}),
+    ("matrix_sqrt", [[np.eye(2), np.ones((2, 2))]], {}),
+    ("polar", [np.eye(2)], {}),
+    ("rotation_matrix", [[0.0, 0.0, 0.0]], {}),
+    ("rotation_vector", [np.eye(3)], {}),
 ]
 
 

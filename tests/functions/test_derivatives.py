@@ -48,6 +48,18 @@ CALLS = {
     "standardize": lambda x, y: nf.standardize(x, eps=y[0, 0]),
     "logcumsumexp": lambda x, y: nf.logcumsumexp(x, reverse=True),
     "segment_logsumexp": lambda x, y: nf.segment_logsumexp(x, [1, 0, -1, 1], 2, axis=1),
+    "power": nf.power,
+    "log_ndtr": lambda x, y: nf.log_ndtr(9 * (x - y)),
+    "log_ndtr_interval": lambda x, y: nf.log_ndtr_interval(9 * x - 5, 9 * x - 5 + y * y),
+    "log_rising_factorial": nf.log_rising_factorial,
+    "weighted var": lambda x, y: nf.var(x, weights=y, correction=0.5),
+    "weighted std": lambda x, y: nf.std(x[0], where=MASK, weights=y),
+    "matrix_sqrt": lambda x, y: nf.matrix_sqrt(x @ x.T + y @ y.T),
+    "matrix_rsqrt": lambda x, y: nf.matrix_rsqrt((x - y) @ (x - y).T),
+    "matrix_log": lambda x, y: nf.matrix_log((x - y) @ (x - y).T),
+    "polar": lambda x, y: nf.polar(x - y),
+    "rotation_matrix": lambda x, y: nf.rotation_matrix(x[:, :3] - y[:, 1:] * y[:, :1]),
+    "rotation_vector": lambda x, y: nf.rotation_vector(nf.rotation_matrix(x[:, :3]) + y[0, 1:] / 9),
 }
 
 ORDINARY = CALLS | {
@@ -88,6 +100,15 @@ EDGES = {
     **dict.fromkeys(["inverse_softplus", "var", "standardize", "rms_normalize"], (ZEROS,)),
     "kl_estimate": ([-np.inf, -np.inf, -200], [-np.inf, 0, 0]),
     "log1mexp": ([0, -np.inf],),
+    "power": ([0.0, 0.0, -2.0], [0.5, 0.0, 3.0]),
+    "log_ndtr": (ENTRIES,),
+    "log_ndtr_interval": ([-np.inf, 1.0, 40.0], [np.inf, 1.0, np.inf]),
+    "log_rising_factorial": ([1e-30, 1e30], [0.0, 2.0]),
+    **dict.fromkeys(
+        ["matrix_sqrt", "matrix_rsqrt", "matrix_log", "polar"], ([np.eye(2), np.ones((2, 2))],)
+    ),
+    "rotation_matrix": (ZEROS,),
+    "rotation_vector": ([np.eye(3), np.diag([1, -1, -1])],),
     "multiply_no_nan": ([np.inf, 1], [0.0, 0.0]),
     "cross_entropy": (LOGITS, [[1.0, 0.0, 0.0]] * 4),
     "sigmoid_cross_entropy": (ENTRIES, [[1.0, 0.0, 0.5]] * 5),

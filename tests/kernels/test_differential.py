@@ -99,7 +99,8 @@ class Case:
         rng, x = self.rng, 2 * self.rng.standard_normal(shape)
         if (
             operand in POSITIVE
-            or self.name in ("xlogx", "sqrt", "inverse_softplus")
+            or self.name in ("xlogx", "sqrt", "inverse_softplus", "log_rising_factorial")
+            or (self.name, operand) == ("power", "x")
             or (self.name, operand) == ("xlogy", "y")
         ):
             x = rng.uniform(0.01, 0.9, shape)

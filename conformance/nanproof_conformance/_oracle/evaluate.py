@@ -1,9 +1,10 @@
 """Turn a definition into expected values and derivatives, each with its unit of error."""
 
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from enum import IntEnum
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -87,8 +88,20 @@ def _open(shape: tuple[int, ...], *, may_be_nan: bool = True) -> Exact:
     return Exact.of(np.zeros(shape), np.nan if may_be_nan else np.inf)
 
 
-def answer(definition: Callable[..., Any], question: Question, wanted: Collection[str]) -> Answer:
+class WholeSample(ABC):
+    """A definition that gives its derivatives and their units itself."""
+
+    @abstractmethod
+    def answer(self, question: Question, wanted: Collection[str]) -> Answer: ...
+
+
+Definition: TypeAlias = Callable[..., Any] | WholeSample
+
+
+def answer(definition: Definition, question: Question, wanted: Collection[str]) -> Answer:
     """Evaluate `definition` exactly, with those of its derivatives that are `wanted`."""
+    if isinstance(definition, WholeSample):
+        return definition.answer(question, wanted)
     with mp.workprec(_precision(question.arrays.values())):
         return _Evaluation(question).run(definition, wanted)
 

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from math import inf
 
 from . import tape
-from .context import INF, NAN, NOUGHT, Context, Mask, Row, if_infinite, kept
+from .context import INF, NAN, NOUGHT, Context, Mask, Row, UnspecifiedError, if_infinite, kept
 from .distributions import total_or_limit
 from .tape import Number, mp
 from .vectors import by_entry
@@ -51,14 +51,37 @@ def mean(context: Context, x: Row, where: Mask = None, weights: Row | None = Non
     return context.total({i: context.probability(weights[i] * share) * entries[i] for i in entries})
 
 
-def var(context: Context, x: Row, where: Mask = None, correction: float = 0) -> Number:
-    entries = kept(x, where)
-    freedom = _count(context, entries) - correction
+def _weighted_var(context: Context, entries: Entries, weights: Row, correction: float) -> Number:
+    whole = context.total({i: weights[i] for i in entries})
+    shares = {i: weights[i] / whole for i in entries}
+    middle = context.total({i: shares[i] * entries[i] for i in entries})
+    if _is_flat(entries):
+        middle.value = next(iter(entries.values())).value
+    squares = {i: (entry - middle) * (entry - middle) for i, entry in entries.items()}
+    spread = context.total({i: context.probability(shares[i]) * squares[i] for i in entries})
+    return spread * whole / (whole - correction) if correction else spread
+
+
+def var(
+    context: Context, x: Row, where: Mask = None, weights: Row | None = None, correction: float = 0
+) -> Number:
+    entries = {i: e for i, e in kept(x, where).items() if weights is None or weights[i].value != 0}
+    if weights is not None and not all(0 < weights[i].value < inf for i in entries):
+        return context.by_convention("a bad weight", NAN)
+    whole = mp.fsum(
+        context.count(i) * (1 if weights is None else weights[i].value) for i in entries
+    )
+    freedom = whole - correction
     if any(entry.is_nan for entry in entries.values()):
         return NAN
+    if 0 < abs(freedom) < 8 * context.dtype.working.eps * whole:
+        raise UnspecifiedError(may_be_nan=True)  # rounding decides the sign
     if freedom > 0 and _is_finite(entries):
-        return _squares(context, _deviations(context, entries)) / freedom
+        if weights is not None:
+            return context.result(_weighted_var(context, entries, weights, correction))
+        return _squares(context, _deviations(context, entries)) / Number(freedom)
     sources = if_infinite(entries.values())
+    sources += [weights[i] for i in entries] if weights is not None and sources else []
     if _is_flat(entries):
         return context.alarm(context.by_convention("a constant row"), sources)
     return (
@@ -68,8 +91,10 @@ def var(context: Context, x: Row, where: Mask = None, correction: float = 0) -> 
     )
 
 
-def std(context: Context, x: Row, where: Mask = None, correction: float = 0) -> Number:
-    square = var(context, x, where, correction)
+def std(
+    context: Context, x: Row, where: Mask = None, weights: Row | None = None, correction: float = 0
+) -> Number:
+    square = var(context, x, where, weights, correction)
     if square in context.loud:
         return square
     if square.value == 0:

@@ -6,7 +6,7 @@ far those terms move when each input moves by its own size.
 """
 
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from itertools import count
 from typing import Any, NamedTuple, TypeAlias
 
@@ -123,11 +123,24 @@ class Input(Number):
 Operand: TypeAlias = Number | float
 
 
-def _apply(x: Number, value: Real, first: Real, second: Real, third: Real) -> Number:
+def of_one(x: Number, value: Real, first: Real, second: Real, third: Real) -> Number:
     """Apply a function of one variable, given its value and three derivatives at `x`."""
     slope = Terms.single(first, abs(second) * x.spread)
     bend = Terms.single(second, abs(third) * x.spread)
     return Number(value, (Edge(x, slope, bend, x),))
+
+
+def of_two(x: Number, y: Number, derivative: Callable[[int, int], Real]) -> Number:
+    """Apply a function that is given by its derivatives, by their orders in `x` and in `y`."""
+
+    def terms(i: int, j: int) -> Terms:
+        spread = abs(derivative(i + 1, j)) * x.spread + abs(derivative(i, j + 1)) * y.spread
+        return Terms.single(derivative(i, j), spread)
+
+    mixed = terms(1, 1)
+    edges = [Edge(x, terms(1, 0), terms(2, 0), x), Edge(y, terms(0, 1), terms(0, 2), y)]
+    edges += [Edge(x, NO_TERMS, mixed, y), Edge(y, NO_TERMS, mixed, x)]
+    return Number(derivative(0, 0), edges)
 
 
 def exp_of(x: Real) -> Real:
@@ -141,19 +154,19 @@ def exp_of(x: Real) -> Real:
 
 def exp(x: Number) -> Number:
     value = exp_of(x.value)
-    return _apply(x, value, value, value, value)
+    return of_one(x, value, value, value, value)
 
 
 def expm1(x: Number) -> Number:
     slope = exp_of(x.value)
-    return _apply(x, slope - 1 if x.value < -1 else mp.expm1(x.value), slope, slope, slope)
+    return of_one(x, slope - 1 if x.value < -1 else mp.expm1(x.value), slope, slope, slope)
 
 
 def log(x: Number, *, excess: Real = None) -> Number:
     """Take the logarithm. `excess` is `x - 1`, for when that is too small for `x` to show."""
     inverse = 1 / x.value
     value = mp.log(x.value) if excess is None else mp.log1p(excess)
-    return _apply(x, value, inverse, -(inverse**2), 2 * inverse**3)
+    return of_one(x, value, inverse, -(inverse**2), 2 * inverse**3)
 
 
 def log1p(x: Number) -> Number:
@@ -162,18 +175,18 @@ def log1p(x: Number) -> Number:
 
 def reciprocal(x: Number) -> Number:
     value = 1 / x.value
-    return _apply(x, value, -(value**2), 2 * value**3, -6 * value**4)
+    return of_one(x, value, -(value**2), 2 * value**3, -6 * value**4)
 
 
 def sqrt(x: Number) -> Number:
     value = mp.sqrt(x.value)
-    return _apply(x, value, 0.5 / value, -0.25 / value**3, 0.375 / value**5)
+    return of_one(x, value, 0.5 / value, -0.25 / value**3, 0.375 / value**5)
 
 
 def atan(x: Number) -> Number:
     t = x.value
     slope = 1 / (1 + t * t)
-    return _apply(x, mp.atan(t), slope, -2 * t * slope**2, (6 * t * t - 2) * slope**3)
+    return of_one(x, mp.atan(t), slope, -2 * t * slope**2, (6 * t * t - 2) * slope**3)
 
 
 def add_up(terms: Iterable[Number]) -> Number:

@@ -5,6 +5,7 @@ from . import (
     distributions,
     elementwise,
     losses,
+    matrices,
     output_layer,
     sampling,
     subsets,
@@ -22,5 +23,15 @@ TOOLS = frozenset(
 #: The largest error allowed in each quantity, in units of `eps` times the entry's scale.
 LIMITS = {"value": 8.0, "reverse": 64.0, "forward": 64.0, "second": 64.0}
 
-_TOPICS = (elementwise, distributions, subsets, losses, output_layer, attention, vectors, sampling)
+_TOPICS = (
+    elementwise,
+    distributions,
+    subsets,
+    losses,
+    output_layer,
+    attention,
+    vectors,
+    matrices,
+    sampling,
+)
 RECORDS = {record.name: record for topic in _TOPICS for record in topic.RECORDS}

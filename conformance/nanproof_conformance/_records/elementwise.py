@@ -1,7 +1,7 @@
 """The records of the repair functions and the logarithms."""
 
 from .. import _inputs as inputs
-from .._oracle import elementwise
+from .._oracle import elementwise, special
 from .record import MASKED, PLAIN, Record, Variant
 
 _X = {"x": inputs.REAL}
@@ -42,6 +42,21 @@ RECORDS = (
     Record("log_cosh", elementwise.log_cosh, "entry", _X),
     Record("logaddexp", elementwise.logaddexp, "entry", _XY),
     Record("logsubexp", elementwise.logsubexp, "entry", _XY),
+    Record("log_ndtr", special.log_ndtr, "entry", {"x": inputs.QUANTILE}),
+    Record(
+        "log_ndtr_interval",
+        special.log_ndtr_interval,
+        "entry",
+        {"lo": inputs.QUANTILE, "hi": inputs.QUANTILE},
+        (Variant(extras=(inputs.intervals,)),),
+    ),
+    Record(
+        "log_rising_factorial",
+        special.log_rising_factorial,
+        "entry",
+        {"x": inputs.POSITIVE, "n": inputs.POSITIVE},
+    ),
+    Record("power", special.power, "entry", {"x": inputs.BASE, "p": inputs.EXPONENT}),
     Record("sqrt", elementwise.sqrt, "entry", {"x": inputs.POSITIVE}),
     Record("atan2", elementwise.atan2, "entry", {"y": inputs.REAL, "x": inputs.REAL}),
     Record(

@@ -6,7 +6,8 @@ from typing import Any, Literal
 
 from .._calls import Checks
 from .._dtypes import FloatType
-from .._inputs import Batch, Domain, Extra, Source, mask
+from .._inputs import Batch, Domain, Extra, Shape, Source, mask
+from .._oracle.evaluate import Definition
 
 
 @dataclass(frozen=True)
@@ -35,7 +36,7 @@ class Record:
     """What the suite knows about a function."""
 
     name: str
-    definition: Callable[..., Any]
+    definition: Definition
     #: "entry" works entry by entry, "row" maps a row to a row, "total" maps it to a number,
     #: "loss" does that and can reduce a batch, "head" takes matrices, and "draw" is a sampler.
     form: Literal["entry", "row", "total", "loss", "head", "draw"]
@@ -57,6 +58,8 @@ class Record:
     batches: bool = True
     #: For the form "head", how many of an operand's last axes make a sample.
     rank: int = 2
+    #: For a function of one matrix or vector, the result's shape from the operand's.
+    result: Callable[[Shape], Shape] | None = None
 
     @property
     def parameters(self) -> tuple[str, ...]:

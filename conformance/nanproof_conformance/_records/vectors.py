@@ -14,6 +14,11 @@ _WITH_EPS = Variant("where, eps", {"eps": 2.0**-16}, (inputs.mask,))
 _WEIGHTED = Variant(
     "where, weights", {}, (inputs.weights, inputs.mask), ("weights",), reshaped=True
 )
+_SPREADS = (
+    *_CORRECTED,
+    _WEIGHTED,
+    Variant("weights, correction 1", {"correction": 1}, (inputs.weights,), ("weights",)),
+)
 _statistic = partial(Record, form="total", operands=_SERIES, keepdims=True)
 
 
@@ -24,8 +29,8 @@ RECORDS = (
     Record("angle", vectors.angle, "total", _VECTORS, _EITHER),
     _statistic("sum", statistics.total, variants=_EITHER),
     _statistic("mean", statistics.mean, variants=(*_EITHER, _WEIGHTED)),
-    _statistic("var", statistics.var, variants=_CORRECTED, never_negative=True),
-    _statistic("std", statistics.std, variants=_CORRECTED),
+    _statistic("var", statistics.var, variants=_SPREADS, never_negative=True),
+    _statistic("std", statistics.std, variants=_SPREADS),
     Record("standardize", statistics.standardize, "row", _SERIES, (*_CORRECTED, _WITH_EPS)),
     Record("rms_normalize", statistics.rms_normalize, "row", _VECTOR, (PLAIN, _WITH_EPS)),
 )

@@ -99,7 +99,7 @@ class Float64Check:
             call.cotangent if call.tangents else None,
         )
         found = self._compared(truth, outcome, self._numerical.expected(*judged))
-        if any(kind.endswith("inexact") for kind in found):
+        if found:
             found = self._compared(truth, outcome, self._numerical.widened(*judged))
         # A wrong value explains a wrong gradient.
         return {k: miss for k, miss in found.items() if miss.quantity == "value"} or found

@@ -4,7 +4,7 @@ The slopes are differences. Their steps are shorter than the gap between two flo
 they cross no kink but one at the point itself.
 """
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -26,6 +26,8 @@ _KINK = 0.01
 #: The lengths of the two steps. That they are in no simple ratio tells a jump from a steep slope.
 _BACK, _FORTH = 1.0, 2.703125
 _NEIGHBOURS = 4
+#: The roundings of its largest entry by which a decomposition may move a matrix.
+_LOST_IN_NORMS = 32
 
 Entry = tuple[str, int]
 
@@ -175,12 +177,9 @@ class Numerical:
 
         That is the costly part of the bound, and matters only where a result is ill-conditioned.
         """
+        in_norms = self._maps_whole_matrices(truth)
         if truth.neighbours is None:
-            rng, floats = np.random.default_rng(0), floats_of(truth.arrays)
-            moved = (
-                {n: x * (1 + dtype.eps * rng.uniform(-1, 1, x.shape)) for n, x in floats.items()}
-                for _ in range(_NEIGHBOURS)
-            )
+            moved = _rounded_anew(floats_of(truth.arrays), dtype, in_norms=in_norms)
             found = (self.at({**truth.arrays, **arrays}) for arrays in moved)
             truth.neighbours = [x for x in found if x and x.value.shape == truth.value.shape]
         own = self.expected(truth, dtype, cotangent)
@@ -189,7 +188,18 @@ class Numerical:
                 with np.errstate(all="ignore"):
                     move = np.where(np.isinf(other.unit), np.inf, np.abs(other.value - exact.value))
                 exact.unit[...] += np.where(np.isnan(move), 0, move) / _NEIGHBOURS
-        return own
+        return _in_norms(own, truth.neighbours) if in_norms else own
+
+    def _maps_whole_matrices(self, truth: Truth) -> bool:
+        """Tell whether each entry of a matrix moves all of a result that has the same shape."""
+        shape = truth.value.shape
+        if len(shape) < 2 or 1 in shape[-2:]:
+            return False
+        matrix = np.arange(truth.value.size) // (shape[-1] * shape[-2])
+        return all(
+            truth.arrays[name].shape == shape and moves[matrix == matrix[index]].all()
+            for (name, index), moves in zip(self._probed, self._depends, strict=True)
+        )
 
     def _floor(self, truth: Truth, dtype: FloatType) -> Array:
         """A step may underflow, and then be multiplied: by a constant, or by another entry."""
@@ -231,6 +241,36 @@ class Numerical:
             if terms.max(initial=0) > dtype.max / MARGIN:
                 found[name].leeway[...] = Leeway.INFINITE_OR_NAN
         return list(found.values())
+
+
+def _largest_of_each_matrix(x: Array) -> Array:
+    return np.asarray(np.where(np.isfinite(x), np.abs(x), 0).max((-2, -1), keepdims=True))
+
+
+def _rounded_anew(
+    floats: Mapping[str, Array], dtype: FloatType, *, in_norms: bool
+) -> Iterator[dict[str, Array]]:
+    """Move each entry by a rounding of its own, or by what a decomposition loses of its matrix."""
+    rng = np.random.default_rng(0)
+    for _ in range(_NEIGHBOURS // 2):
+        steps = {}
+        for name, x in floats.items():
+            size = _largest_of_each_matrix(x) * _LOST_IN_NORMS if in_norms else x
+            steps[name] = np.where(np.isfinite(x), size, 0) * rng.uniform(-1, 1, x.shape)
+        for sign in (-1, 1):
+            yield {name: x + sign * dtype.eps * steps[name] for name, x in floats.items()}
+
+
+def _in_norms(expected: list[Exact], neighbours: list[Truth]) -> list[Exact]:
+    """Give each entry its matrix's largest unit. Within rounding of a NaN, anything will do."""
+    is_lost = np.zeros(expected[0].value.shape[:-2], bool)
+    for each in neighbours:
+        is_lost = is_lost | ~np.isfinite(each.value).any((-2, -1))
+    units = (np.maximum(exact.unit, _largest_of_each_matrix(exact.unit)) for exact in expected)
+    return [
+        exact._replace(unit=np.where(is_lost[..., None, None], np.nan, unit))
+        for exact, unit in zip(expected, units, strict=True)
+    ]
 
 
 def _size(x: Array, index: int) -> float:

@@ -112,8 +112,25 @@ class DaskBackend(ArrayApiBackend):
         options = {"new_axes": {-2: count}, "concatenate": True, "dtype": array.dtype}
         return blockwise(scatter, (*batch, -2), *pairs, **options)
 
+    def eigh(self, a: Array) -> tuple[Array, Array]:
+        values, vectors = _by_matrix(NUMPY.eigh, "(n,n)->(n),(n,n)", a)
+        return values, vectors
+
+    def svd(self, a: Array) -> tuple[Array, Array, Array]:
+        left, values, right = _by_matrix(NUMPY.svd, "(m,n)->(m,n),(n),(n,n)", a)
+        return left, values, right
+
+    def determinant(self, a: Array) -> Array:
+        return _by_matrix(NUMPY.determinant, "(n,n)->()", a)
+
     def truth(self, flag: Array) -> bool | None:
         return None
+
+
+def _by_matrix(function: Callable[[Array], Any], signature: str, a: Array) -> Any:
+    from dask.array import apply_gufunc
+
+    return apply_gufunc(function, signature, a.rechunk({-2: -1, -1: -1}))
 
 
 def array_api_backend(value: object) -> Backend | None:

@@ -145,6 +145,15 @@ class Arguments:
         broadcast_shape(dict(zip(names, map(self.shape, arrays), strict=True)))
         return list(self.backend.broadcast_pair(*arrays))
 
+    def spread_over(self, x: Array, name: str) -> Array:
+        """`x`, at the shape to which it broadcasts with another argument."""
+        own, other = self.shape(x), self.form(name)[0]
+        if other == () or (
+            broadcast_shape({"x": own, name: other}) == own and None not in (own or [None])
+        ):
+            return x
+        return self.backend.broadcast_pair(x, self.floats(name))[0]
+
     def condition(self, name: str) -> Array:
         """An argument as a bool array."""
         mask = self.array(name, "mask")

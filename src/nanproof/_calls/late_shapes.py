@@ -184,3 +184,10 @@ def of_attention(shapes: Shapes, q: LateShape, needs_equal_lengths: bool) -> Fin
     yield from _each(shapes, ["where", "bias"], lambda own: own.broadcasts_to(scores), must)
     yield from _each(shapes, ["scale"], LateShape.is_scalar, "be a scalar")
     yield from _each(shapes, ["seed"], lambda s: _any(_is_key(s), s.is_scalar()), "be one seed")
+
+
+def of_last_axes(
+    shapes: Shapes, x: LateShape, name: str, sizes: tuple[int | str, ...], must: str
+) -> Findings:
+    wanted = [n if isinstance(n, int) else x[sizes.index(n) - len(sizes)] for n in sizes]
+    yield name, _all(_equal(x[axis], n) for axis, n in enumerate(wanted, -len(sizes))), must

@@ -51,6 +51,8 @@ def over_rows(
     else:
         given = Arguments(operands, **options)
         backend, dtype, arrays = given.backend, given.dtype, given.broadcast(*operands)
+        if options.get("weights") is not None:
+            arrays[0] = given.spread_over(arrays[0], "weights")
         shape = backend.shape(arrays[0])
         axes = check_axes(axis, shape)  # type: ignore[assignment]
         arrays[0] = given.checked_when_run(arrays[0], late_shapes.of_rows, axes)

@@ -237,6 +237,10 @@ class Backend:
         """The same values, with no derivative."""
         return array
 
+    def may_move(self, array: Array) -> bool:
+        """Whether a derivative may be taken through `array`. True is right for any."""
+        return type(self).stop_gradient is not Backend.stop_gradient
+
     def change(self, array: Array) -> Array:
         """0, with the derivatives of `array`. It may be NaN where that is not finite."""
         return array - self.stop_gradient(array)
@@ -325,6 +329,19 @@ class Backend:
         """Each row's entry at `index`, which is in range unless the rows are empty."""
         # A gather would collect the whole of a row that is split between machines.
         return self.sum(self.xp.where(self.one_at(index, array), array, 0.0))
+
+    # Decompositions, of constant and finite matrices
+
+    def eigh(self, a: Array) -> tuple[Array, Array]:
+        values, vectors = self.xp.linalg.eigh(a)
+        return values, vectors
+
+    def svd(self, a: Array) -> tuple[Array, Array, Array]:
+        left, values, right = self.xp.linalg.svd(a, full_matrices=False)
+        return left, values, right
+
+    def determinant(self, a: Array) -> Array:
+        return self.xp.linalg.det(a)
 
     # Segments. One `index`, which is in range, serves every row.
 

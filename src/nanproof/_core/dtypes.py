@@ -14,6 +14,7 @@ LARGEST = {
     "float32": (2 - 2.0**-23) * 2.0**127,
     "float64": (2 - 2.0**-52) * 2.0**1023,
 }
+EPS = {"float16": 2.0**-10, "bfloat16": 2.0**-7, "float32": 2.0**-23, "float64": 2.0**-52}
 SMALLEST_NORMAL = {"float32": 2.0**-126, "float64": 2.0**-1022}
 # exp of anything lower rounds to 0.
 LOWEST_EXPONENT = {"float32": -104.0, "float64": -745.2}

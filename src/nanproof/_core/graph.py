@@ -138,6 +138,7 @@ def _function(op: str) -> Callable[[Node], Node]:
 
 # A subnormal result of an exponential may be 0.
 exp, expm1, log, log1p, sqrt = map(_function, ("exp", "expm1", "log", "log1p", "sqrt"))
+floor = _function("floor")
 # Cheaper, for a difference from the row's largest logit, which is at most 0 and already rounded.
 exp_of_gap = _function("exp_of_gap")
 
@@ -152,7 +153,7 @@ def with_shortcut(node: Node, cheaper: Node, provided: Node | None = None) -> No
     return node
 
 
-floor, sign = _function("floor"), _function("sign")
+sign = _function("sign")
 
 
 def at_least(x: Node, lowest: float) -> Node:

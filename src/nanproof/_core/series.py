@@ -8,7 +8,7 @@ EXP_REMAINDER = {
     dtype: tuple(1 / math.factorial(k) for k in range(2, last + 1))
     for dtype, last in (("float32", 11), ("float64", 19))
 }
-_ATAN = {
+ATAN = {
     dtype: tuple((-1) ** k / (2 * k + 1) for k in range(terms))
     for dtype, terms in (("float32", 9), ("float64", 20))
 }
@@ -38,7 +38,7 @@ def cosh_remainder(x: Any, dtype: str) -> Any:
 
 def atan_near_zero(x: Any, dtype: str) -> Any:
     """`atan(x)` for `|x| <= tan(pi / 8)`, to the precision of `dtype`."""
-    return x * polynomial(x * x, _ATAN[dtype])
+    return x * polynomial(x * x, ATAN[dtype])
 
 
 def log1p_up_to_one(x: Any, dtype: str) -> Any:

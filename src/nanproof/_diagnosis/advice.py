@@ -38,10 +38,14 @@ def advise(fault: Cause, *, spoils_gradient_only: bool = False) -> list[Cure]:
     later = fault.chain[len(culprit.chain) :]
     if spoils_gradient_only and _is_discarded(fault, culprit, step):
         return [Cure.APPLY_WHERE]
+    if culprit.parent is None and (cure := _for_geometry(culprit, step)):
+        return [cure]
     if step.is_a("sqrt") and spoils_gradient_only and culprit.kind is not Kind.OVERFLOW:
         return _for_root([culprit, *later], context)
     if culprit.parent is not None:  # which is a deliberate infinity
         cure = _for_mask(culprit, step)
+    elif step.is_a("pow") and spoils_gradient_only and Clue.ZERO_OPERAND in culprit.clues:
+        cure = _for_power_of_zero([culprit, *later], context)
     elif culprit.kind is Kind.OVERFLOW:
         cure = _AT_POINTS.get(step.name) if culprit.backward else _for_overflow(culprit, step)
     elif step.is_a("log|log2|log10|log1p"):
@@ -79,7 +83,32 @@ def _is_discarded(fault: Cause, culprit: Cause, step: Step) -> bool:
     return is_unused and bool(step.after(f"{_ARITHMETIC} {_ARITHMETIC} where|nan_to_num|nansum"))
 
 
+def _for_geometry(culprit: Cause, step: Step) -> Cure | None:
+    """These come first, since to cure only the division in them would leave a wrong gradient."""
+    if step.is_a("eigh|svd"):
+        return patterns.for_decomposition(step) if culprit.backward else None
+    if culprit.kind is Kind.OVERFLOW:
+        return None
+    if step.is_a("div|reciprocal|sqrt|norm") and patterns.is_rotation_angle(step):
+        return Cure.ROTATION_MATRIX
+    is_of_angle = step.is_a("acos|div") and patterns.is_angle_of_rotation(step)
+    return Cure.ROTATION_VECTOR if is_of_angle else None
+
+
+def _for_power_of_zero(links: list[Cause], context: Context) -> Cure | None:
+    exponent = context.step.inputs[-1].constant
+    return Cure.POWER if _is_plain_pole(links, context) and (exponent or 0) >= 0 else None
+
+
+def _is_plain_pole(links: list[Cause], context: Context) -> bool:
+    """A slope of 0 from above may cancel the pole, as in cos(sqrt(x)), and leave a finite limit."""
+    is_cancelled = any(link.is_nan and link.context is context for link in links)
+    return context.is_truly_singular and not is_cancelled
+
+
 def _for_overflow(culprit: Cause, step: Step) -> Cure | None:
+    if patterns.is_rising_factorial(step):
+        return Cure.LOG_RISING_FACTORIAL
     is_half = culprit.dtype == "float16"
     if patterns.scales_logits(step):
         return Cure.TEMPERATURE
@@ -101,6 +130,8 @@ def _for_overflow(culprit: Cause, step: Step) -> Cure | None:
 
 def _for_log_of_zero(later: list[Cause], context: Context) -> Cure | None:
     log = context.step
+    if cure := patterns.for_normal_mass(log):
+        return cure
     if context.rounding is not None:
         return patterns.for_rounded_probability(log, context.rounding.step)
     nan = next((link for link in later if link.is_nan and not link.backward), None)
@@ -152,10 +183,7 @@ def _for_root(links: list[Cause], context: Context) -> list[Cure]:
         return []
     totals = context.step.before("sum|mean|var")
     cure = patterns.for_length(totals[0], is_in_range=True) if totals else None
-    # A slope of 0 from above may cancel the pole, as in cos(sqrt(x)), and leave a finite limit.
-    is_cancelled = any(link.is_nan and link.context is context for link in links)
-    is_plain = context.is_truly_singular and not is_cancelled
-    return [*([cure] if cure else []), *([Cure.SQRT] if is_plain else [])]
+    return [*([cure] if cure else []), *([Cure.SQRT] if _is_plain_pole(links, context) else [])]
 
 
 def _for_derivative(step: Step) -> Cure | None:

@@ -15,7 +15,7 @@ from .steps import common_name
 
 MASK_MAKERS = {"filter_logits", "log_softmax"}
 _NEVER_OVERFLOW = frozenset(
-    """atanh digamma erf_inv erfinv foreach_log lgamma linalg_slogdet log log10 log1p log2
+    """atanh digamma erf_inv erfinv foreach_log linalg_slogdet log log10 log1p log2
     log_matrix_determinant logit ndtri slogdet special_ndtri""".split()  # noqa: SIM905
 )
 _HAVE_NO_POLE = {"add", "addcmul", "lerp", "mul", "sub"}
@@ -64,7 +64,8 @@ def _kind(operation: Operation, is_nan: bool, clues: frozenset[Clue]) -> Kind:
     if is_nan:
         return Kind.INVALID
     may_have_pole = operation.elementwise and common_name(operation.primitive) not in _HAVE_NO_POLE
-    if (Clue.ZERO_OPERAND in clues and may_have_pole) or operation.primitive in _NEVER_OVERFLOW:
+    is_pole = operation.primitive in _NEVER_OVERFLOW or Clue.POLE_OF_GAMMA in clues
+    if (Clue.ZERO_OPERAND in clues and may_have_pole) or is_pole:
         return Kind.EXACT if operation.site.function and not operation.backward else Kind.POLE
     # A log-probability too low for its dtype is a dead class like any other.
     makes_mask = operation.site.function in MASK_MAKERS and not operation.backward
@@ -79,6 +80,8 @@ def _clues(
         yield Clue.ZERO_OPERAND
     if numbers and common_name(operation.primitive) == "pow" and numbers[0].real < 0:
         yield Clue.NEGATIVE_BASE
+    if numbers and operation.primitive == "lgamma" and numbers[0].real <= 0:
+        yield Clue.POLE_OF_GAMMA
     if numbers and abs(abs(numbers[0]) - 1) < 0.01:
         yield Clue.ALMOST_ONE
     if (

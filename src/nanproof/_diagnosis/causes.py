@@ -27,6 +27,7 @@ class Clue(enum.Enum):
     """A fact about the operands, on which a cure depends."""
 
     ZERO_OPERAND = enum.auto()
+    POLE_OF_GAMMA = enum.auto()
     NEGATIVE_BASE = enum.auto()  # of a power
     ALMOST_ONE = enum.auto()  # the first one is within rounding of 1 or -1
     EMPTY_ROW = enum.auto()  # one has a row of -inf

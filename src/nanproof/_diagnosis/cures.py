@@ -29,6 +29,15 @@ class Cure(enum.Enum):
     )
     LOG1MEXP = "nf.log1mexp(x) is log(1 - exp(x)), accurate up to x = 0."
     LOG_COSH = "nf.log_cosh(x) is log(cosh(x)), and -2 * nf.log_cosh(x) is log(1 - tanh(x)**2)."
+    LOG_NDTR = (
+        "If this is the logarithm of a normal distribution's mass below z, nf.log_ndtr(z) gives it "
+        "in both tails. The mass above z is nf.log_ndtr(-z)."
+    )
+    LOG_NDTR_INTERVAL = (
+        "If this is the logarithm of a normal distribution's mass between two points, "
+        "nf.log_ndtr_interval(lo, hi) gives it, in a far tail too."
+    )
+    LOG_RISING_FACTORIAL = "nf.log_rising_factorial(x, n) is lgamma(x + n) - lgamma(x)."
     LOG_SIGMOID = "nf.log_sigmoid(x) is log(sigmoid(x)); nf.log_sigmoid(-x) is log(1 - sigmoid(x))."
     LOG_SOFTMAX = (
         "nf.log_softmax(x) is log(softmax(x)) with no probability formed, and -inf for an "
@@ -38,6 +47,9 @@ class Cure(enum.Enum):
     LOGADDEXP = "nf.logaddexp(x, y) is log(exp(x) + exp(y)), for any x and y."
     LOGCUMSUMEXP = "nf.logcumsumexp(x) is log(cumsum(exp(x))), for any x."
     LOGSUMEXP = "nf.logsumexp(x) is log(sum(exp(x))), with gradient 0 for an all-masked row."
+    MATRIX_LOG = "nf.matrix_log(a) is V log(L) V.T, with its gradient at repeated eigenvalues."
+    MATRIX_RSQRT = "nf.matrix_rsqrt(a) is V L**-0.5 V.T, with its gradient at repeated eigenvalues."
+    MATRIX_SQRT = "nf.matrix_sqrt(a) is V sqrt(L) V.T, with its gradient at repeated eigenvalues."
     MEAN = (
         "nf.mean(x, where=mask), or with weights=, does not overflow, and is 0 where nothing is "
         "left to average."
@@ -53,7 +65,22 @@ class Cure(enum.Enum):
         "This is inside a library. nanproof.torch.patch(model) makes its softmax, attention and "
         "losses take rows that are masked throughout."
     )
+    POLAR = (
+        "nf.polar(a) is U @ Vh, with its gradient at repeated singular values. With proper=True it "
+        "is the nearest rotation."
+    )
+    POWER = (
+        "nf.power(x, p) has gradient 0 at x = 0, where a power between 0 and 1 has no derivative."
+    )
     RMS_NORMALIZE = "nf.rms_normalize(x, eps=eps) is x / sqrt(mean(x * x) + eps), with no overflow."
+    ROTATION_MATRIX = (
+        "If this turns a rotation vector into its matrix, nf.rotation_matrix(v) does so with the "
+        "true gradient at v = 0."
+    )
+    ROTATION_VECTOR = (
+        "If this is the angle of a rotation matrix, nf.rotation_vector(m) is the axis times that "
+        "angle, with the true gradient at no rotation."
+    )
     SIGMOID = "exp(nf.log_sigmoid(x)) is both 1 / (1 + exp(-x)) and exp(x) / (1 + exp(x))."
     SOFTMAX = (
         "nf.softmax(x, where=mask) is exp(x) / sum(exp(x)), for any x, and gives zeros for an "

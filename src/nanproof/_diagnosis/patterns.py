@@ -4,6 +4,7 @@ from .cures import Cure
 from .steps import Step
 
 SOFTMAXES = "softmax|log_softmax|cross_entropy"
+_REARRANGING = "pick|clamp|add|diag|where|pad"
 
 
 def scales_logits(step: Step) -> bool:
@@ -159,3 +160,64 @@ def for_weighted_logs(product: Step) -> Cure | None:
             own = logs.after("exp") + logs.inputs[0].after("softmax")
             return Cure.ENTROPY if weights in own else Cure.CROSS_ENTROPY
     return None
+
+
+def for_normal_mass(log: Step) -> Cure | None:
+    """Return the cure for the logarithm of a normal distribution function, or of a difference."""
+    masses = log.comes_from("ndtr", "add|sub|mul|div|neg")
+    if len(masses) == 2 and log.before("mul|div? sub"):
+        return Cure.LOG_NDTR_INTERVAL
+    return Cure.LOG_NDTR if len(masses) == 1 else None
+
+
+def is_rising_factorial(step: Step) -> bool:
+    """Tell whether `step` is one of the two terms of ``lgamma(x + n) - lgamma(x)``."""
+    totals = step.before("add") + step.inputs[0].after("add") if step.is_a("lgamma") else []
+    return any(
+        set(top.after("add|sub? add|sub? sub")) & set(bottom.after("add? sub"))
+        for total in totals
+        for top in total.after("lgamma")
+        for term in total.inputs
+        for bottom in term.after("lgamma")
+    )
+
+
+def for_decomposition(step: Step) -> Cure | None:
+    """Return the cure for a matrix that is put together again from its factors."""
+    if step.is_a("svd"):
+        # With the singular values between them, the product would have a third factor.
+        products = step.after("pick? matmul") + step.after("pick? matmul matmul")
+        is_polar = any(set(p.comes_from("svd", "pick|matmul")) == {step} for p in products)
+        return (
+            Cure.POLAR
+            if is_polar and not step.after("pick? diag? mul|sqrt|log matmul|mul")
+            else None
+        )
+    for function in step.leads_to("sqrt|rsqrt|log", _REARRANGING) if step.is_a("eigh") else ():
+        if function.leads_to("matmul", f"{_REARRANGING}|mul|div|reciprocal"):
+            divisions = function.leads_to("div|reciprocal", _REARRANGING)
+            if function.is_a("log"):
+                return Cure.MATRIX_LOG
+            return Cure.MATRIX_RSQRT if function.is_a("rsqrt") or divisions else Cure.MATRIX_SQRT
+    return None
+
+
+def is_rotation_angle(step: Step) -> bool:
+    """Tell whether `step` is, or divides by, a length whose sine and cosine are both taken."""
+    lengths = [step, *step.comes_from("norm|sqrt", "pick|square")]
+    return any(
+        x.is_a("norm|sqrt") and all(x.leads_to(f, "pick|mul|div") for f in ("sin", "cos"))
+        for x in lengths
+    )
+
+
+def is_angle_of_rotation(step: Step) -> bool:
+    """Tell whether `step` is, or divides by the sine of, ``acos((trace - 1) / 2)``."""
+    angles = [step, *step.comes_from("acos", "sin|mul")]
+    halved = [x for angle in angles for x in angle.made_as("acos clamp? clamp? div|mul")]
+    return any(
+        x.takes(1)
+        for half in halved
+        for x in half.before("sub")
+        if half.takes(2) or half.takes(0.5)
+    )

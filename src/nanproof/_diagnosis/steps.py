@@ -21,9 +21,13 @@ _SPELLINGS = {
     "attention": "native_multi_head_attention transformer_encoder_layer_fwd",
     "clamp": "clamp_min clip clip_by_value max maximum min minimum",
     "cross_entropy": "softmax_cross_entropy_with_logits sparse_softmax_cross_entropy_with_logits",
+    "diag": "diag_embed matrix_diag_v3",
+    "eigh": "linalg_eigh self_adjoint_eig_v2",
+    "lgamma": "gammaln",
     "matmul": "batch_mat_mul_v2 bmm dot dot_general mm mv",
     "move": "broadcast_in_dim broadcast_to cast clone copy expand_dims identity reshape squeeze "
     "stage stop_gradient transpose unsafe_view",
+    "ndtr": "erf erfc special_ndtr",
     "neg": "negative",
     "nll_loss": "nll_loss2d_forward nll_loss_forward",
     "norm": "euclidean_norm linalg_vector_norm vector_norm",
@@ -35,13 +39,14 @@ _SPELLINGS = {
     "softmax": "masked_softmax",
     "sub": "rsub",
     "sum": "reduce_sum",
+    "svd": "linalg_svd",
     "where": "masked_fill select select_n select_v2",
 }
 _COMMON_NAMES = {own: name for name, spellings in _SPELLINGS.items() for own in spellings.split()}
 _POWERS = {2.0: "square", 0.5: "sqrt", -0.5: "rsqrt", -1.0: "reciprocal"}
 # JAX runs each of these as several primitives, where the others have one operation.
 _COMPOSITES = frozenset(
-    """entr log_softmax logaddexp logsumexp mean norm softmax softplus std take_along_axis var
+    """entr log_softmax logaddexp logsumexp mean ndtr norm softmax softplus std take_along_axis var
     xlogy""".split()  # noqa: SIM905
 )
 _LARGEST_EPSILON = 1e-3
@@ -99,6 +104,23 @@ class Step:
         for step in dict.fromkeys(getattr(self, direction)):
             if step.is_a(path[0].removesuffix("?")):
                 yield from step._follow(path[1:], direction)
+
+    def leads_to(self, choices: str, through: str) -> "list[Step]":
+        """Return the steps of a kind that follow this one, with only others of a kind between."""
+        return self._nearest(choices, through, "users")
+
+    def comes_from(self, choices: str, through: str) -> "list[Step]":
+        return self._nearest(choices, through, "inputs")
+
+    def _nearest(self, choices: str, through: str, direction: str) -> "list[Step]":
+        found, seen, pending = [], {self}, [self]
+        while pending:
+            for step in getattr(pending.pop(), direction):
+                if step not in seen:
+                    seen.add(step)
+                    found += [step] * step.is_a(choices)
+                    pending += [step] * (step.is_a(through) and not step.is_a(choices))
+        return found
 
     def is_related_to(self, other: "Step") -> bool:
         """Tell whether the two were computed from something in common."""

@@ -33,6 +33,16 @@ def magnitude(backend: Backend, x: Array) -> Array:
     return backend.xp.where(x < 0, -x, x)
 
 
+def has_minus_sign(x: Array) -> Array:
+    return (x < 0) | (1.0 / x < 0)
+
+
+def within_range(backend: Backend, x: Array) -> Array:
+    """`x`, with the largest float in place of an infinity."""
+    xp, largest = backend.xp, LARGEST[backend.dtype_of(x)]
+    return xp.where(x > largest, largest, xp.where(x < -largest, -largest, x))
+
+
 def stop_where(backend: Backend, condition: Array, x: Array) -> Array:
     """`x`, with no derivative where `condition` is true."""
     return backend.xp.where(condition, backend.stop_gradient(x), x)

@@ -3,9 +3,9 @@
 import math
 
 from nanproof._core.backend import Backend
-from nanproof._core.dtypes import LARGEST, SMALLEST_NORMAL
+from nanproof._core.dtypes import SMALLEST_NORMAL
 from nanproof._core.typing import Array
-from nanproof._formulas.guards import is_zero, larger, masked, nan_if_bad, with_value
+from nanproof._formulas.guards import is_zero, larger, masked, nan_if_bad, with_value, within_range
 from nanproof._formulas.overflow import alarm
 
 # Leaves room to add up any row.
@@ -18,12 +18,6 @@ def count_kept(backend: Backend, x: Array, mask: Array | None) -> Array:
 
 def at_least_one(backend: Backend, count: Array) -> Array:
     return backend.xp.where(count > 0, count, 1.0)
-
-
-def within_range(backend: Backend, x: Array) -> Array:
-    """For a mean of finite numbers, which only rounding can make infinite."""
-    xp, largest = backend.xp, LARGEST[backend.dtype_of(x)]
-    return xp.where(x > largest, largest, xp.where(x < -largest, -largest, x))
 
 
 def constant_sum(backend: Backend, x: Array, count: Array | None = None) -> Array:

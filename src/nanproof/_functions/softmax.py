@@ -184,7 +184,7 @@ def logsumexp(
     where : array_like of bool, optional
         Broadcasts to `x`. An entry where it is false is excluded, and may hold anything.
     weights : array_like, optional
-        SciPy's ``b``. It broadcasts to `x`, may be negative, and is differentiable. An entry of
+        SciPy's ``b``. It broadcasts with `x`, may be negative, and is differentiable. An entry of
         weight 0 is excluded.
     keepdims : bool
         Keep the reduced axes, with size 1.

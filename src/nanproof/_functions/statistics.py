@@ -8,7 +8,14 @@ from nanproof._core.dtypes import LARGEST
 from nanproof._core.op import op
 from nanproof._core.typing import Array, ArrayLike, ArrayT, Axis, Input
 from nanproof._formulas import closed_lengths
-from nanproof._formulas.guards import is_present, masked, nan_if_bad, stop_at_infinity, with_value
+from nanproof._formulas.guards import (
+    is_present,
+    is_zero,
+    masked,
+    nan_if_bad,
+    stop_at_infinity,
+    with_value,
+)
 from nanproof._formulas.moments import (
     Deviations,
     Extent,
@@ -16,6 +23,7 @@ from nanproof._formulas.moments import (
     constant_sum,
     count_kept,
 )
+from nanproof._formulas.weighted_moments import WeightedDeviations
 from nanproof._functions.vectors import _length
 
 
@@ -83,7 +91,7 @@ def mean(
     where : array_like of bool, optional
         Broadcasts to the input. An entry where it is false is excluded, and may hold anything.
     weights : array_like, optional
-        Broadcasts to `x`, and is differentiable. An entry of weight 0 is excluded. A negative or
+        Broadcasts with `x`, and is differentiable. An entry of weight 0 is excluded. A negative or
         infinite weight makes its row NaN.
     keepdims : bool
         Keep the reduced axes, with size 1.
@@ -139,6 +147,7 @@ def var(
     axis: Axis = -1,
     *,
     where: ArrayLike = None,
+    weights: ArrayLike = None,
     correction: float = 0,
     keepdims: bool = False,
 ) -> ArrayT:
@@ -154,8 +163,11 @@ def var(
         The axes to reduce; None means all.
     where : array_like of bool, optional
         Broadcasts to the input. An entry where it is false is excluded, and may hold anything.
+    weights : array_like, optional
+        Weigh the mean and the squared deviations, and ``n`` is their sum. As in `mean`, they
+        broadcast with `x`, 0 excludes, and a negative or infinite one makes its row NaN.
     correction : number
-        What is taken from the number of entries ``n``: 1 for Bessel's correction.
+        What is taken from ``n``: 1 for Bessel's correction, with weights that are counts.
     keepdims : bool
         Keep the reduced axes, with size 1.
 
@@ -175,11 +187,26 @@ def var(
     4.0
     """
     numbers, keepdims = _correction(correction), check_flag("keepdims", keepdims)
-    return over_rows(_var, {"x": x}, axis, keepdims=keepdims, numbers=numbers, where=where)
+    return over_rows(
+        _var, {"x": x}, axis, keepdims=keepdims, numbers=numbers, where=where, weights=weights
+    )
+
+
+def _weighted_std(backend: Backend, rows: WeightedDeviations) -> Array:
+    spread = backend.apply(_length, rows.weighed) * backend.xp.sqrt(rows.inflation)
+    return backend.stop_gradient(rows.unless_infinite(spread) * (1.0 / rows.scale))
 
 
 @op("reduction")
-def _var(backend: Backend, x: Array, mask: Array | None, correction: Array) -> Array:
+def _var(
+    backend: Backend, x: Array, mask: Array | None, weights: Array | None, correction: Array
+) -> Array:
+    if weights is not None:
+        weighted = WeightedDeviations(backend, x, mask, weights, correction)
+        root = _weighted_std(backend, weighted)
+        moving = backend.xp.isfinite(root * root) & ~weighted.infinite
+        change = weighted.change(root, backend.xp.ones_like(root), moving)
+        return root * root + change + weighted.alarm(root)
     xp, rows = backend.xp, Deviations(backend, x, mask, correction)
     centred, unit = backend.stop_gradient(rows.centred), 1.0 / rows.scale
     value = rows.unless_infinite(backend.sum(centred * centred) / rows.freedom * unit * unit)
@@ -197,6 +224,7 @@ def std(
     axis: Axis = -1,
     *,
     where: ArrayLike = None,
+    weights: ArrayLike = None,
     correction: float = 0,
     keepdims: bool = False,
 ) -> ArrayT:
@@ -212,8 +240,11 @@ def std(
         The axes to reduce; None means all.
     where : array_like of bool, optional
         Broadcasts to the input. An entry where it is false is excluded, and may hold anything.
+    weights : array_like, optional
+        Weigh the mean and the squared deviations, and ``n`` is their sum. As in `mean`, they
+        broadcast with `x`, 0 excludes, and a negative or infinite one makes its row NaN.
     correction : number
-        What is taken from the number of entries ``n``: 1 for Bessel's correction.
+        What is taken from ``n``: 1 for Bessel's correction, with weights that are counts.
     keepdims : bool
         Keep the reduced axes, with size 1.
 
@@ -233,11 +264,22 @@ def std(
     array([1., 0.])
     """
     numbers, keepdims = _correction(correction), check_flag("keepdims", keepdims)
-    return over_rows(_std, {"x": x}, axis, keepdims=keepdims, numbers=numbers, where=where)
+    return over_rows(
+        _std, {"x": x}, axis, keepdims=keepdims, numbers=numbers, where=where, weights=weights
+    )
 
 
 @op("reduction")
-def _std(backend: Backend, x: Array, mask: Array | None, correction: Array) -> Array:
+def _std(
+    backend: Backend, x: Array, mask: Array | None, weights: Array | None, correction: Array
+) -> Array:
+    if weights is not None:
+        xp, weighted = backend.xp, WeightedDeviations(backend, x, mask, weights, correction)
+        root = _weighted_std(backend, weighted)
+        moving = xp.isfinite(root) & ~weighted.infinite & ~is_zero(backend, root)
+        change = weighted.change(root, root, moving)
+        shortfall = 0.125 * change * backend.divide(change, xp.where(moving, root, 1.0))
+        return root + (0.5 * change - shortfall) + weighted.alarm(root)
     rows = Deviations(backend, x, mask, correction)
     spread = backend.apply(_length, rows.centred) / backend.xp.sqrt(rows.freedom)
     spread = stop_at_infinity(backend, rows.unless_infinite(spread) * (1.0 / rows.scale))

@@ -12,6 +12,7 @@ from nanproof._core.typing import Array, ArrayLike, ArrayT, Axis, Input, MixedIn
 from nanproof._formulas import closed_lengths
 from nanproof._formulas.guards import (
     division_headroom,
+    has_minus_sign,
     is_zero,
     masked,
     stop_at_infinity,
@@ -242,8 +243,8 @@ def _atan2(backend: Backend, y: Array, x: Array) -> Array:
     divisor = xp.where(zero, 1.0, high * room)
     ratio = xp.where(xp.isinf(low) & xp.isinf(high), 1.0, low * room / divisor)
     value = xp.where(steep, math.pi / 2 - xp.atan(ratio), xp.atan(ratio))
-    value = xp.where(_has_minus_sign(x0), math.pi - value, value)
-    value = xp.where(_has_minus_sign(y0), -value, value)
+    value = xp.where(has_minus_sign(x0), math.pi - value, value)
+    value = xp.where(has_minus_sign(y0), -value, value)
 
     # The derivatives are those of the angle between the point and where it stands, both scaled.
     fixed = zero | ~xp.isfinite(high) | xp.isnan(low)
@@ -253,7 +254,3 @@ def _atan2(backend: Backend, y: Array, x: Array) -> Array:
     dv, du = (backend.divide(backend.change(each), divisor) for each in (y, x))
     # Subtracting 0 keeps the sign of -0.0, as adding it would not.
     return value - (0.0 - xp.atan((u * dv - v * du) / (u * (u + du) + v * (v + dv))))
-
-
-def _has_minus_sign(x: Array) -> Array:
-    return (x < 0) | (1.0 / x < 0)

@@ -29,6 +29,15 @@ def _atan(x: Node, dtype: str) -> Node:
     return with_gradients(value, [x], lambda g: [g / (1.0 + x * x)])
 
 
+def _pow(x: Node, p: Node) -> Node:
+    """For constants, and a finite `x > 0`. It restores what rounding the logarithm loses."""
+    log = graph.log(x)
+    exponent = p * log
+    lost = apply("fma", "float", p, log, -exponent)
+    lost = lost + where((abs(log) > 1.0) & (abs(log) < 80.0), p * (x * graph.exp(-log) - 1.0), 0.0)
+    return graph.exp(exponent) * (1.0 + where(abs(exponent) < 1000.0, lost, 0.0))
+
+
 class Recorder(Backend):
     """Has the operations that formulas use. A new one needs a rule in `autodiff` and the emitters,
     unless it is made of others, as `atan` is."""
@@ -44,12 +53,14 @@ class Recorder(Backend):
             exp=graph.exp,
             expand_dims=lambda x, axis: x,
             expm1=graph.expm1,
+            floor=graph.floor,
             isfinite=lambda x: abs(x) < math.inf,
             isinf=graph.isinf,
             isnan=graph.isnan,
             log=graph.log,
             log1p=graph.log1p,
             ones_like=lambda x: lift(1, x.kind),
+            pow=_pow,
             sign=lambda x: where(x > 0.0, 1.0, where(x < 0.0, -1.0, 0.0)),
             sqrt=graph.sqrt,
             where=where,

@@ -9,7 +9,7 @@ import numpy as np
 
 from ..._calls import Call
 from ..._dtypes import Array
-from ..base import Backend, Function, Program, Quantities, restrict, varied
+from ..base import Backend, Function, NotRunError, Program, Quantities, restrict, varied
 
 
 def _differentiated(function: Function, call: Call) -> Program:
@@ -52,6 +52,11 @@ class Mlx(Backend):
         return scope
 
     def program(self, function: Function, call: Call) -> Program:
+        if (
+            call.dtype == "float64"
+            and max(next(iter(call.arrays.values())).shape, default=0) > 4096
+        ):
+            raise NotRunError("MLX's own sums lose digits of a float64 gradient in so long a row")
         program = _differentiated(function, call)
         return mx.compile(program) if self.mode == "compile" else program
 

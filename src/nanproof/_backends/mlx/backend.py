@@ -22,9 +22,11 @@ class MlxBackend(Backend):
     def evaluate(self, task: Task, arrays: Sequence[ArrayLike]) -> Array:
         """On the CPU, MLX adds one entry at a time, even in the sums of its own gradients."""
         is_long = task.axis is not None and arrays[0].shape[task.axis] > _LONG_ROW
-        if not is_long or task.index_dtype or mx.default_device() != mx.cpu:
+        if not is_long or mx.default_device() != mx.cpu:
             return super().evaluate(task, arrays)
         wide = super().evaluate(task._replace(dtype="float64"), arrays)
+        if self.dtype_of(wide) != "float64":
+            return wide
         return stop_at_infinity(self, self.cast(wide, task.dtype))
 
     def from_numpy(self, array: Any, like: Array) -> Array:
@@ -50,6 +52,17 @@ class MlxBackend(Backend):
 
     def sum_all(self, array: Array) -> Array:
         return self.sum(self.flatten(array))[0]
+
+    def eigh(self, a: Array) -> tuple[Array, Array]:
+        values, vectors = mx.linalg.eigh(a, stream=mx.cpu)
+        return mx.stop_gradient(values), mx.stop_gradient(vectors)
+
+    def svd(self, a: Array) -> tuple[Array, Array, Array]:
+        left, values, right = map(mx.stop_gradient, mx.linalg.svd(a, stream=mx.cpu))
+        return left[..., : values.shape[-1]], values, right
+
+    def determinant(self, a: Array) -> Array:
+        return mx.linalg.det(a, stream=mx.cpu)
 
     def scatter_sum(self, array: Array, index: Array, count: int) -> Array:
         if not array.size:

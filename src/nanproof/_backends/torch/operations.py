@@ -157,6 +157,10 @@ class TorchOperations(Backend):
     def stop_gradient(self, array: Array) -> Array:
         return array.detach()
 
+    def may_move(self, array: Array) -> bool:
+        is_seen = bool(internals.MISSING) or torch.compiler.is_compiling() or internals.is_traced()
+        return is_seen or bool(array.requires_grad)
+
     def expm1(self, array: Array) -> Array:
         # Inductor computes expm1 as exp(x) - 1, and an eager trace may be compiled later.
         half = torch.tanh(array * 0.5)

@@ -162,6 +162,9 @@ class Vectors:
     def sqrt(self, x: IR) -> IR:
         return self.intrinsic("sqrt", x.type, [x], x.type)
 
+    def floor(self, x: IR) -> IR:
+        return self.intrinsic("floor", x.type, [x], x.type)
+
     def log(self, x: IR) -> IR:
         """`n log(2) + 2 atanh((m - 1) / (m + 1))` with `x = 2**n * m` and `m` near 1."""
         b, form, number = self.builder, self._format, self.number

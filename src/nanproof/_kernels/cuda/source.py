@@ -52,6 +52,7 @@ _EXPRESSIONS = {
     "not": "~{}",
     "where": "tl.where({}, {}, {})",
     "abs": "tl.abs({})",
+    "floor": "tl.floor({})",
     "exp": "tl.exp({})",
     "exp_of_gap": "tl.exp({})",
     "expm1": "expm1({})",
