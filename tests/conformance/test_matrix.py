@@ -5,7 +5,7 @@ import pytest
 from nanproof_conformance import _cases
 from nanproof_conformance._matrix import FRAMEWORKS
 from nanproof_conformance._records import RECORDS
-from sampled import exhaustive
+from sampled import exhaustive, one_in
 
 
 def passes(conformance, backend, mode, options):
@@ -131,15 +131,27 @@ def test_split_arrays_match_and_are_never_gathered(conformance, backend, mode):
     assert held == ({"by batch"} if mode == "distribute" else {"by batch", "by class"})
 
 
+WITH_TRITON_KERNELS = [name for name, record in RECORDS.items() if record.has_triton_kernels]
+
+
 @pytest.mark.parametrize("inputs", ["rows", exhaustive("options")])
 def test_the_triton_kernels_hold_in_the_interpreter(conformance, inputs):
     pytest.importorskip("triton")
-    functions = [name for name, record in RECORDS.items() if record.has_triton_kernels]
-    options = f"--function {','.join(functions)} --inputs {inputs}"
+    options = f"--function {','.join(WITH_TRITON_KERNELS)} --inputs {inputs}"
     run = conformance(f"--backend torch {options}", device="triton-interpreter")
     assert run.status == 0, run.output
     assert {result.target for result in run.report.results} == {"torch/eager/triton-interpreter"}
     assert {result.status for result in run.report.results} == {"passed"}
+
+
+@pytest.mark.parametrize("name", one_in(8, [*WITH_TRITON_KERNELS, "sample", "sample_probs"]))
+def test_the_compiled_kernels_hold_on_the_emulated_card(conformance, name):
+    pytest.importorskip("triton")
+    run = conformance(f"--backend torch --function {name} --inputs rows", device="emulated-card")
+    assert run.status == 0, run.output
+    assert {(r.target, r.status) for r in run.report.results} == {
+        ("torch/eager/emulated-card", "passed")
+    }
 
 
 def test_the_interpreter_run_fails_if_no_kernel_is_reached(conformance, plant):

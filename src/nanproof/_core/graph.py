@@ -31,13 +31,14 @@ class Level(IntEnum):
 
 
 class Node:
-    __slots__ = ("args", "data", "kind", "level", "op", "shortcut")
+    __slots__ = ("args", "carried", "data", "kind", "level", "op", "shortcut")
 
     def __init__(
         self, op: str, kind: Kind, level: Level, args: tuple[Node, ...] = (), data: Any = None
     ) -> None:
         self.op, self.kind, self.level, self.args, self.data = op, kind, level, args, data
         self.shortcut: tuple[Node, Node | None] | None = None
+        self.carried: Node | None = None
 
     @property
     def varies(self) -> bool:
@@ -151,6 +152,19 @@ def with_shortcut(node: Node, cheaper: Node, provided: Node | None = None) -> No
     """
     node.shortcut = cheaper, provided
     return node
+
+
+def earlier(reduction: Node) -> Node:
+    """What a reduction came to over the part of the row that has been read so far."""
+    return Node("earlier", reduction.kind, Level.ROW, data=reduction)
+
+
+def carry(total: Node, so_far: Node) -> None:
+    """Note what the `earlier` terms of a sum come to once the maximum that they use has risen.
+
+    A kernel may then find the maximum and the sum in one pass.
+    """
+    total.carried = so_far
 
 
 sign = _function("sign")

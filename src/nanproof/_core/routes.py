@@ -17,7 +17,7 @@ Direction: TypeAlias = Literal["forward", "backward"]
 Outcome: TypeAlias = tuple[Any, str, int] | str
 FastRoute: TypeAlias = Callable[..., Outcome]
 
-_SETTINGS = ("on", "off", "portable", "triton")
+_SETTINGS = ("on", "off", "portable", "triton", "emulated")
 
 
 class Route(NamedTuple):

@@ -16,6 +16,8 @@ from nanproof._core.graph import (
     ClosedForm,
     Node,
     at_least,
+    carry,
+    earlier,
     exp_of_gap,
     floor,
     is_at,
@@ -45,10 +47,14 @@ def alarm(dtype: str, overflowed: Node, source: Node) -> ClosedForm:
     return ClosedForm(lift(0.0), lambda g: [None, where(overflowed, math.nan, 0.0)])
 
 
-def _rest(weight: Node, top: Node, empty: Node) -> Node:
+def _parts(weight: Node, top: Node) -> tuple[Node, Node]:
+    """The number of weights that are the largest, and the sum of the others."""
+    return row_sum(where(top, 1.0, 0.0)), row_sum(where(top, 0.0, weight))
+
+
+def _rest(weight: Node, tops: Node, others: Node, empty: Node) -> Node:
     """The sum of weights whose largest is 1, less one such 1, with no digits lost to it."""
-    tops = row_sum(where(top, 1.0, 0.0))
-    rest = row_sum(where(top, 0.0, weight)) + where(empty, 0.0, tops - 1.0)
+    rest = others + where(empty, 0.0, tops - 1.0)
     # Taking 1 from a total of 2 or more loses little, and a smaller total holds only one 1.
     total = row_sum(weight)
     confident = total < 2.0
@@ -59,11 +65,19 @@ def _rest(weight: Node, top: Node, empty: Node) -> Node:
 class _Rows:
     """Logits as weights, with the largest at 1. As in the formula, one 1 stays out of `rest`.
 
-    A row that holds `+inf` has its limit, or if `strict` is NaN.
+    A row that holds `+inf` has its limit, or if `strict` is NaN. A `rough` rest is the total
+    less 1, which is cheaper, and serves where only the total's digits matter.
     """
 
     def __init__(
-        self, dtype: str, logits: Node, mask: Option, temperature: Option, strict: bool = False
+        self,
+        dtype: str,
+        logits: Node,
+        mask: Option,
+        temperature: Option,
+        strict: bool = False,
+        *,
+        rough: bool = False,
     ) -> None:
         self._mask, self._temperature = mask, temperature
         self._x = x = masked(mask, logits, -math.inf)
@@ -71,31 +85,53 @@ class _Rows:
         self.overflowed = self.peak.equals(math.inf)
         self.empty = self.peak.equals(-math.inf)
         self.frozen = isinf(self.peak)
-        origin = where(self.empty, 0.0, self.peak)
-        self.top = x.equals(origin)
-        if temperature is None:
-            gap = x - origin
-        else:
-            cold = temperature < SMALLEST_NORMAL[dtype]
-            self.frozen = self.frozen | cold
+        self._origin, self._is_strict = where(self.empty, 0.0, self.peak), strict
+        if temperature is not None:
+            self._cold = temperature < SMALLEST_NORMAL[dtype]
+            self.frozen = self.frozen | self._cold
             # A high temperature can bring a difference that would overflow back into range.
             self._before = where(temperature > 1.0, 0.25, 1.0)
-            self._after = where(cold, 1.0, 1.0 / (temperature * self._before))
-            gap = (x * self._before - origin * self._before) * self._after
-            # A comparison, since the difference from the peak may be flushed to 0.
-            gap = where(x < where(cold, origin, -math.inf), -math.inf, gap)
-        self.shifted = where(self.top, 0.0, gap)
-        if temperature is None:
-            self.shifted = with_shortcut(self.shifted, gap, self.peak < math.inf)
+            self._after = where(self._cold, 1.0, 1.0 / (temperature * self._before))
+        self.top, self.shifted = x.equals(self._origin), self._shift(x)
         self.dead = self.shifted.equals(-math.inf)
         self.weight = exp_of_gap(self.shifted)
-        self.rest = self.nan_unless_valid(_rest(self.weight, self.top, self.empty))
+        tops, others = _parts(self.weight, self.top)
+        rest = _rest(self.weight, tops, others, self.empty)
+        if rough:
+            rest = row_sum(self.weight) - where(self.empty, 0.0, 1.0)
+        self.rest = self.nan_unless_valid(rest)
+
+        # The peak so far is a logit like any other, and stands for all that went into the sums.
+        stays, self._fall = earlier(self.peak).equals(self._origin), self._shift(earlier(self.peak))
+        self._total_so_far = earlier(tops) + earlier(others)
+        carry(tops, where(stays, earlier(tops), 0.0))
+        carry(others, where(stays, earlier(others), self._total_so_far * exp_of_gap(self._fall)))
         if strict:
             self.rest = where(self.overflowed, math.nan, self.rest)
         self.log_total = log1p(self.rest)
         self.top_prob = 1.0 / (1.0 + self.rest)
         self.prob = self.weight * self.top_prob
         self.log_prob = self.shifted - self.log_total
+
+    def _shift(self, x: Node) -> Node:
+        gap = x - self._origin
+        if self._temperature is not None:
+            gap = (x * self._before - self._origin * self._before) * self._after
+            # A comparison, since the difference from the peak may be flushed to 0.
+            gap = where(x < where(self._cold, self._origin, -math.inf), -math.inf, gap)
+        if self._is_strict:
+            return gap
+        shifted = where(x.equals(self._origin), 0.0, gap)
+        is_plain = self._temperature is None
+        return with_shortcut(shifted, gap, self.peak < math.inf) if is_plain else shifted
+
+    def weighted_sum(self) -> tuple[Node, Node]:
+        """The shifted logits, with 0 where their weight is, and their sum by those weights."""
+        logs = where(self.weight.equals(0.0), 0.0, self.shifted)
+        total, shrink = row_sum(self.weight * logs), exp_of_gap(self._fall)
+        fall = where(shrink.equals(0.0), 0.0, self._fall)
+        carry(total, shrink * (earlier(total) + self._total_so_far * fall))
+        return logs, total
 
     def nan_unless_valid(self, x: Node) -> Node:
         if self._temperature is None:
@@ -161,8 +197,8 @@ def logsumexp(dtype: str, x: Node, mask: Option) -> ClosedForm:
 
 def entropy_from_logits(dtype: str, x: Node, mask: Option, temperature: Option) -> ClosedForm:
     rows = _Rows(dtype, x, mask, temperature)
-    logs = where(rows.weight.equals(0.0), 0.0, rows.shifted)
-    mean = row_sum(rows.weight * logs) * rows.top_prob
+    logs, total = rows.weighted_sum()
+    mean = total * rows.top_prob
     return ClosedForm(
         rows.log_total - mean, lambda g: rows.gradients(g * (rows.prob * (mean - logs)))
     )
@@ -194,11 +230,13 @@ def kl_divergence_from_logits(
     dtype: str, p_logits: Node, q_logits: Node, mask: Option, temperature: Option
 ) -> ClosedForm:
     """The gradients of the shifted logits are `-p * (d + KL)` and `q - p = p * expm1(d)`."""
-    p, q = (_Rows(dtype, x, mask, temperature, strict=True) for x in (p_logits, q_logits))
+    p, q = (_Rows(dtype, x, mask, temperature, True, rough=True) for x in (p_logits, q_logits))
     d, both = _log_ratios(dtype, p, q)
-    total = row_sum(kl_terms(graph, dtype, p.prob, q.prob, d, both))
-    forbidden = row_sum(where(q.dead & ~p.dead, 1.0, 0.0)) > 0.0
-    value = where(isnan(total), total, where(p.empty, 0.0, where(forbidden, math.inf, total)))
+    terms = kl_terms(graph, dtype, p.weight, q.weight * (q.top_prob / p.top_prob), d, both)
+    # A NaN in either row is in the factor too, and so no infinite term hides it.
+    factor = where(isnan(q.rest), math.nan, p.top_prob)
+    total = row_sum(where(q.dead & ~p.dead, math.inf, terms)) * factor
+    value = where(p.empty & ~isnan(total), 0.0, total)
 
     def gradients(g: Node) -> tuple[Option, ...]:
         stopped = isinf(value) | (p.empty & ~isnan(value))
@@ -214,7 +252,7 @@ def js_divergence_from_logits(
     dtype: str, p_logits: Node, q_logits: Node, mask: Option, temperature: Option, *shares: Node
 ) -> ClosedForm:
     """The gradient of the shifted logits of `p` is `-share * p * (log(m / p) + KL(p, m))`."""
-    p, q = (_Rows(dtype, x, mask, temperature, strict=True) for x in (p_logits, q_logits))
+    p, q = (_Rows(dtype, x, mask, temperature, True, rough=True) for x in (p_logits, q_logits))
     mixture = Mixture(
         graph, dtype, (p.prob, q.prob), *_log_ratios(dtype, p, q), (shares[0], shares[1])
     )
@@ -292,7 +330,7 @@ def normalized_entropy(dtype: str, w: Node, slope_at_infinity: float = 0.0) -> C
     faint = weight < tiny
     logs = log(where(faint, where(size > 0.0, size, 1.0), weight)) - where(faint, log(origin), 0.0)
     logs = with_shortcut(where(isinf(peak), 0.0, logs), log(at_least(weight, tiny)), ordinary)
-    rest = _rest(weight, top, empty)
+    rest = _rest(weight, *_parts(weight, top), empty)
     mean = row_sum(weight * logs) / (1.0 + rest)
 
     def gradients(g: Node) -> list[Node]:

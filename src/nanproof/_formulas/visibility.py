@@ -61,3 +61,9 @@ def without_unseen(
     xp = backend.xp
     seen = xp.any(visible, axis=-2)[..., None]
     return xp.where(backend.any(visible), q, 0.0), xp.where(seen, k, 0.0), xp.where(seen, v, 0.0)
+
+
+def simplest_diagonal(diagonal: str | None, queries: int, keys: int) -> str | None:
+    if diagonal == "lower_right" and queries in (1, keys):
+        return None if queries == 1 else "upper_left"
+    return diagonal

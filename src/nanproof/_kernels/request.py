@@ -6,6 +6,9 @@ from typing import NamedTuple
 from nanproof._core.dtypes import ITEM_SIZES
 from nanproof._core.graph import Program
 
+# In bytes: the widest load of a card's thread.
+ALIGNMENT = 16
+
 
 class Layout(NamedTuple):
     """All that a kernel needs to know of an array, but its address."""
@@ -14,6 +17,7 @@ class Layout(NamedTuple):
     shape: tuple[int, ...]
     strides: tuple[int, ...]  # in bytes
     by_value: bool = False  # a Python number
+    is_aligned: bool = True  # its address is a multiple of `ALIGNMENT`
 
 
 NUMBERS = {float: Layout("float64", (), (), True), int: Layout("int64", (), (), True)}
@@ -37,6 +41,10 @@ class Operand(NamedTuple):
     batch_strides: tuple[int, ...]
     # From entry to entry; for a value that is one a row, from stretch to stretch.
     entry_stride: int
+
+    def is_interleaved(self) -> bool:
+        size = ITEM_SIZES[self.dtype]
+        return size in self.batch_strides and self.entry_stride not in (0, size)
 
 
 class Request(NamedTuple):

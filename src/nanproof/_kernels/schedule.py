@@ -7,15 +7,24 @@ passes between launches goes through one workspace.
 
 import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import TypeAlias
+from typing import NamedTuple, TypeAlias
 
 from nanproof._core import graph
 from nanproof._core.dtypes import ITEM_SIZES
 from nanproof._core.graph import ARRAY_REDUCTIONS, Level, Node, Program, walk
 from nanproof._kernels.request import Operand, Request, dense
 
-# A device's stretch for so many rows of such a length, and whether they are elementwise.
-StretchRule: TypeAlias = Callable[[int, int, bool], int]
+
+class Extent(NamedTuple):
+    """What a device chooses its stretch by."""
+
+    rows: int
+    length: int
+    is_elementwise: bool
+    is_interleaved: bool  # rows lie side by side in memory
+
+
+StretchRule: TypeAlias = Callable[[Extent], int]
 Outputs: TypeAlias = Sequence[tuple[Node, Operand]]
 
 _ALIGNMENT = 64
@@ -61,7 +70,9 @@ class Rows:
     ) -> None:
         self._launches, self.batch, self.length = launches, batch, length
         self.known = dict(known)
-        self.stretch = min(length, launches.stretch_rule(math.prod(batch), length, elementwise))
+        interleaved = any(n.varies and o.is_interleaved() for n, o in known.items())
+        extent = Extent(math.prod(batch), length, elementwise, interleaved)
+        self.stretch = min(length, launches.stretch_rule(extent))
         self._stretches = -(-length // self.stretch)
         # How many values a node of `Level.ROW` has in each of these rows.
         self.parts = self._stretches if elementwise else 1

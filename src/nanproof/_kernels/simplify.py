@@ -23,9 +23,12 @@ class Simplifier:
         self._unique: dict[tuple[Any, ...], Node] = {}
 
     def __call__(self, root: Node) -> Node:
-        for node in walk([root], self._done):
-            if node not in self._done:
-                self._done[node] = self._rebuild(node, *map(self._done.__getitem__, node.args))
+        fresh = [node for node in walk([root], self._done) if node not in self._done]
+        for node in fresh:
+            self._done[node] = self._rebuild(node, *map(self._done.__getitem__, node.args))
+        for node in fresh:
+            if node.carried is not None and self._done[node].op == node.op:
+                self._done[node].carried = self(node.carried)
         return self.spread(self._done[root], root.level)
 
     def spread(self, node: Node, level: Level) -> Node:
@@ -44,6 +47,8 @@ class Simplifier:
         op = node.op
         if op == "constant":
             return self._number(node.data, node.kind)
+        if op == "earlier":
+            return self._make(op, node.kind, (), node.level, self(node.data))
         if not args:
             return node
         if op in ("stop_gradient", "custom", "spread"):

@@ -16,6 +16,7 @@ from ..._modes import (
 
 _LOOPBACK = {"GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo"}
 _INTERPRETER = Device("triton-interpreter", {"TRITON_INTERPRET": "1", KERNELS: "triton"}, "torch")
+_CARD = Device("emulated-card", {"TRITON_INTERPRET": "0", KERNELS: "emulated"}, "torch")
 
 _MODES = (
     *eager_modes(),
@@ -39,7 +40,7 @@ FRAMEWORK = Framework(
     _MODES,
     column=1,
     distributions=("torch", "triton"),
-    emulates=(_INTERPRETER,),
+    emulates=(_INTERPRETER, _CARD),
     has_accelerators=True,
     has_natives=True,
     for_users=True,

@@ -6,6 +6,7 @@ from contextlib import contextmanager
 from typing import Any
 from unittest import mock
 
+import numpy as np
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
@@ -16,6 +17,7 @@ from ..base import BrokenPromiseError, Program, Quantities
 _GUARD_BYTES = 256
 # Read as a float of any width this is NaN, so a stray load shows too.
 _GUARD = 0xFF
+_LARGEST_FUSED_SCORE = 2.0**12
 _SYNCS = ("_local_scalar_dense", "nonzero", "masked_select", "equal", "is_nonzero")
 
 
@@ -26,7 +28,12 @@ def _has_float64(call: Call) -> bool:
 def has_route(route: str, call: Call) -> bool:
     """Say whether the docs promise a call the route `triton` or `portable`."""
     record, first = RECORDS.get(call.function), next(iter(call.arrays.values()))
-    if record is None or not record.has_triton_kernels or not first.size:
+    if record is None or not first.size:
+        return False
+    if record.form == "draw" and route == "triton":
+        draws = call.options.get("replacement", True) and call.options.get("num_samples") != 0
+        return bool(draws) and not _has_float64(call)
+    if not record.has_triton_kernels:
         return False
     if route == "triton":
         return not _has_float64(call)
@@ -44,6 +51,17 @@ def taking(route: str) -> Iterator[None]:
     if all(step.name != route for step in taken):
         reasons = "".join(dict.fromkeys(f"; {step.reason}" for step in taken))
         raise BrokenPromiseError(f"the {route} route was not taken{reasons}")
+
+
+def may_doubt_its_gradients(call: Call) -> bool:
+    """Say whether a score may be so large that fused attention has to give NaN gradients."""
+    if call.function != "attention":
+        return False
+    query, key = (np.nan_to_num(call.arrays[name], posinf=0, neginf=0) for name in ("query", "key"))
+    scale = call.arrays.get("scale", call.options.get("scale", query.shape[-1] ** -0.5))
+    with np.errstate(over="ignore"):
+        lengths = [np.linalg.norm(x, axis=-1).max(initial=0) for x in (query, key)]
+        return bool(lengths[0] * lengths[1] * abs(scale) > _LARGEST_FUSED_SCORE)
 
 
 @contextmanager

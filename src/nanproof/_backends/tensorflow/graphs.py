@@ -40,7 +40,7 @@ _OPERATIONS: dict[str, Callable[..., Array]] = {
     "exp_of_gap": tf.exp,
     "log": tf.math.log,
     "log1p": tf.math.log1p,
-    "convert": lambda index: tf.cast(index, tf.int32),
+    "convert": lambda index: tf.cast(index, tf.int64),  # int32 would be compared on the host
     "pick": _PLAIN.pick,
     "sum": _PLAIN.sum,
     "max": lambda terms: tf.reduce_max(terms, -1, keepdims=True),
@@ -144,7 +144,7 @@ def _compute(node: Node, known: dict[Node, Array]) -> Array:
         if node.op == "constant":
             return tf.constant(node.data, first.dtype)
         if node.op == "position":
-            return tf.range(_PLAIN.length(first))
+            return tf.range(_PLAIN.length(first), dtype=tf.int64)
         return _OPERATIONS[node.op](*[_compute(arg, known) for arg in node.args])
 
     cheaper, provided = node.shortcut or (None, None)

@@ -1,4 +1,4 @@
-"""Torch's fused attention, for the eager CPU calls in which it obeys the rules."""
+"""Torch's fused attention, and the eager CPU calls in which its inputs show that it is safe."""
 
 import math
 from collections.abc import Sequence
@@ -6,13 +6,18 @@ from typing import Any
 
 import torch
 
-from nanproof._backends.torch import internals, tensors
+from nanproof._backends.torch import device_attention, internals, tensors
 from nanproof._core import routes
 from nanproof._core.backend import Backend
 from nanproof._core.dtypes import LARGEST, SMALLEST_NORMAL, working
 from nanproof._core.op import Task
 from nanproof._core.typing import Array, ArrayLike
-from nanproof._formulas.visibility import visible_keys, with_query_heads, without_unseen
+from nanproof._formulas.visibility import (
+    simplest_diagonal,
+    visible_keys,
+    with_query_heads,
+    without_unseen,
+)
 
 # The fused backward pass keeps a row's largest score and its log-total in one number. A larger
 # score would round the total away, and the weights that it makes again would not sum to 1.
@@ -23,13 +28,27 @@ _LARGE_SCORES = "a score may be too large for the fused backward pass"
 def run(backend: Backend, task: Task, arrays: Sequence[ArrayLike]) -> routes.Outcome:
     if reason := _unfit(task, arrays):
         return reason
+    is_compiling = torch.compiler.is_compiling()
+    if arrays[0].is_cpu and not is_compiling:
+        return _on_the_cpu(backend, task, arrays)
+    if reason := device_attention.unfit(task, arrays):
+        return reason
+    output = device_attention.attend(backend, task, arrays)
+    if output.requires_grad and not is_compiling:
+        output = _attach(backend, task, output, *arrays)
+    return output, "native", 0
+
+
+def _on_the_cpu(backend: Backend, task: Task, arrays: Sequence[ArrayLike]) -> routes.Outcome:
+    if not _fits_the_cpu(*arrays[:3]):
+        return "it does not take these shapes"
     dtype, (mask, bias, scale) = working(task.dtype), arrays[3:6]
     q, k, v = (_four(backend.cast(x, dtype)) for x in arrays[:3])
     if isinstance(scale, torch.Tensor):
         q, scale = q * backend.cast(scale, dtype), 1.0
     elif scale is not None and scale < SMALLEST_NORMAL[dtype]:  # it would multiply a mask's -inf
         q, scale = q * scale, 1.0
-    diagonal = _simplest(task.options[0], q.shape[-2], k.shape[-2])
+    diagonal = simplest_diagonal(task.options[0], q.shape[-2], k.shape[-2])
     bias = None if bias is None else backend.cast(bias, dtype)
     if (largest := _largest_score(q, k, v, scale, dtype)) is None:
         visible = visible_keys(backend, q, k, mask, bias, diagonal)
@@ -66,12 +85,6 @@ def _four(x: Array) -> Array:
     return x if x is None or x.ndim == 4 else x[(None,) * (4 - x.ndim)]
 
 
-def _simplest(diagonal: str | None, queries: int, keys: int) -> str | None:
-    if diagonal == "lower_right" and queries in (1, keys):
-        return None if queries == 1 else "upper_left"
-    return diagonal
-
-
 def _attend(
     backend: Backend,
     q: Array,
@@ -103,25 +116,23 @@ def _attend(
 
 
 def _unfit(task: Task, arrays: Sequence[ArrayLike]) -> str:
-    (q, k, v), (_, return_weights) = arrays[:3], task.options
-    if return_weights or arrays[-1] is not None:
+    if task.options[1] or arrays[-1] is not None:
         return "it returns no weights, and its dropout has another random stream"
-    if internals.is_traced():
+    if not torch.compiler.is_compiling() and internals.is_traced():
         return tensors.TRACED
-    given = tensors.tensors_in(arrays)
-    if any(type(tensor) not in tensors.PLAIN_TYPES for tensor in given):
+    if any(type(tensor) not in tensors.PLAIN_TYPES for tensor in tensors.tensors_in(arrays)):
         return tensors.NOT_PLAIN
-    if not all(tensor.is_cpu for tensor in given):
-        return "checking that the inputs are finite would wait for the device"
-    leading = zip((1, 1, *q.shape)[-4:-2], (1, 1, *k.shape)[-4:-2], strict=True)
-    if (
-        max(q.ndim, k.ndim) > 4
-        or any(own < shared for own, shared in leading)
-        or v.shape != k.shape
-        or not q.numel() * k.numel()
-    ):
-        return "it does not take these shapes"
     return ""
+
+
+def _fits_the_cpu(q: Array, k: Array, v: Array) -> bool:
+    leading = zip((1, 1, *q.shape)[-4:-2], (1, 1, *k.shape)[-4:-2], strict=True)
+    return bool(
+        max(q.ndim, k.ndim) <= 4
+        and all(own >= shared for own, shared in leading)
+        and v.shape == k.shape
+        and q.numel() * k.numel()
+    )
 
 
 def _largest_score(q: Array, k: Array, v: Array, scale: float | None, dtype: str) -> float | None:

@@ -90,7 +90,7 @@ class Sweep:
         weight = self._layer.weight
         if weight.dtype == out.dtype:
             torch.mm(hidden, weight.T, out=out)
-        elif weight.is_cuda and torch.cuda.get_device_capability(weight.device) >= (8, 0):
+        elif _sums_halves_in_float32(weight):
             torch.mm(hidden, weight.T, out_dtype=out.dtype, out=out)
         else:  # a product of halves would round its sums to halves
             hidden = hidden.to(out.dtype)
@@ -149,9 +149,16 @@ def is_finite(tensor: Array) -> bool:
     return not tensor.numel() or bool(torch.stack(tensor.aminmax()).isfinite().all())
 
 
+def _sums_halves_in_float32(tensor: Array) -> bool:
+    """Whether its device has a product of halves whose result is float32."""
+    return bool(tensor.is_cuda and torch.cuda.get_device_capability(tensor.device) >= (8, 0))
+
+
 def _add_product(total: Array, a: Array, b: Array) -> None:
     if a.dtype == total.dtype:
         total.addmm_(a, b)
+    elif _sums_halves_in_float32(a):
+        torch.addmm(total, a, b, out_dtype=total.dtype, out=total)
     else:
         total.add_(a @ b)
 

@@ -13,7 +13,7 @@ from typing import Any
 
 import torch
 
-from nanproof._backends.torch import internals, kernels, tensors
+from nanproof._backends.torch import attention, internals, kernels, tensors
 from nanproof._backends.torch.launch import Kernel, describe, find_kernel
 from nanproof._backends.torch.operations import TorchOperations
 from nanproof._core import routes
@@ -32,9 +32,14 @@ torch.compiler.assume_constant_result(routes.note)
 
 
 @torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
+def _is_exporting() -> bool:
+    """Traced by torch 2.11, `is_exporting` is always true."""
+    return bool(torch.compiler.is_exporting())
+
+
+@torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
 def _why_not() -> str:
-    # Traced by torch 2.11, `is_exporting` is always true.
-    if torch.compiler.is_exporting():
+    if _is_exporting():
         return "an exported program holds only torch's operations"
     return "" if routes.setting() == "on" else "the compiler fuses the formula"
 
@@ -46,6 +51,9 @@ def _as_text(*fields: Any) -> str:
 
 def run(backend: Backend, task: Task, arrays: Sequence[ArrayLike]) -> routes.Outcome:
     """A task as one operator, which chooses its route when it runs."""
+    if task.op.name == "attention":
+        is_traced = internals.is_transformed() or _is_exporting()
+        return tensors.TRACED if is_traced else attention.run(backend, task, arrays)
     if not task.op.has_kernel:
         return ""
     if internals.is_transformed():

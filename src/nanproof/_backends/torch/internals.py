@@ -24,6 +24,7 @@ _has_function_modes = _private("torch:_C._is_torch_function_mode_enabled")
 _function_modes = _private("torch:overrides._get_current_function_mode_stack")
 _is_jit_tracing = _private("torch:_C._is_tracing")
 _assert_async = _private("torch:_assert_async")
+efficient_attention = _private("torch:ops.aten._scaled_dot_product_efficient_attention")
 _FunctionBase = _private("torch:_C._FunctionBase")
 _private("torch.autograd.forward_ad:_current_level")
 # The shared library that links torch's OpenMP runtime.

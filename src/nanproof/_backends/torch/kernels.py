@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 
-from nanproof._backends.torch import internals, self_check, tensors, triton
+from nanproof._backends.torch import internals, self_check, tensors
 from nanproof._backends.torch.launch import Kernel, describe, find_kernel
 from nanproof._core.backend import Backend
 from nanproof._core.op import Task
@@ -107,7 +107,7 @@ def steps_aside_for_a_mode(task: Task, arrays: Sequence[ArrayLike]) -> bool:
         return False
     key = describe(arrays) if tensors.needs_backward(arrays) else None
     kernel = "" if key is None else find_kernel(task, key, True)
-    return isinstance(kernel, Kernel) and not (kernel.name == triton.ROUTE and triton.failure)
+    return isinstance(kernel, Kernel) and not self_check.verdict(kernel)
 
 
 @contextlib.contextmanager

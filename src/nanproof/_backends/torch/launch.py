@@ -14,7 +14,7 @@ from nanproof._core.op import Task
 from nanproof._core.routes import setting
 from nanproof._core.typing import Array, ArrayLike
 from nanproof._kernels.plan import PLANS_KEPT, Plan, backward_plan, forward_plan
-from nanproof._kernels.request import NUMBERS, Layout, dense
+from nanproof._kernels.request import ALIGNMENT, NUMBERS, Layout, dense
 from nanproof._kernels.schedule import StretchRule
 
 Key = tuple[Any, ...]
@@ -55,11 +55,13 @@ def describe(arrays: Sequence[ArrayLike]) -> Key | None:
             key.append(None)
         elif type(array) in PLAIN_TYPES:
             try:
-                if array.is_neg() or not (array.data_ptr() or array.is_meta or array.numel() == 0):
-                    return None
+                address = array.data_ptr()
             except RuntimeError:  # a wrapper
                 return None
-            key.append((array.dtype, array.shape, array.stride(), array.is_cpu or array.device))
+            if array.is_neg() or not (address or array.is_meta or array.numel() == 0):
+                return None
+            place = array.is_cpu or array.device
+            key.append((array.dtype, array.shape, array.stride(), not address % ALIGNMENT, place))
         elif type(array) in NUMBERS:
             key.append(NUMBERS[type(array)])
         else:
@@ -78,14 +80,14 @@ def build(
     work: Work, stretch_rule: StretchRule | None = None, like: Kernel | None = None
 ) -> Kernel | str:
     """The kernel for some work, or why there is none. It shares the code of `like`."""
-    place, *others = {part[3] for part in work.key if type(part) is tuple}
+    place, *others = {part[-1] for part in work.key if type(part) is tuple}
     if others:
         return "the tensors are on different devices"
     device = torch.device("cpu") if place is True else place
     kernels = kernels_of(device)
     if kernels is None:
         return f"no kernels run on {device.type} here"
-    layouts = [_layout(*part[:3]) if type(part) is tuple else part for part in work.key]
+    layouts = [_layout(*part[:-1]) if type(part) is tuple else part for part in work.key]
     rule = stretch_rule or kernels.stretch_rule(device)
     if work.wanted:
         *layouts, incoming = layouts
@@ -95,6 +97,8 @@ def build(
         )
     else:
         plan = forward_plan(work.task, layouts, rule, keep=work.keep)
+    if kernels is triton and not isinstance(plan, str):
+        plan = triton.adapt(plan, rule)
     if isinstance(plan, str):
         return plan
     launcher = kernels.prepare(plan, device, like and like.launcher)
@@ -106,9 +110,9 @@ def find_kernel(*work: Any) -> Kernel | str:
     return build(Work(*work))
 
 
-def _layout(dtype: Any, shape: Sequence[int], strides: Sequence[int]) -> Layout:
+def _layout(dtype: Any, shape: Sequence[int], strides: Sequence[int], is_aligned: bool) -> Layout:
     name = str(dtype).rpartition(".")[2]
-    return Layout(name, tuple(shape), tuple(s * dtype.itemsize for s in strides))
+    return Layout(name, tuple(shape), tuple(s * dtype.itemsize for s in strides), False, is_aligned)
 
 
 def _allocator(layout: Layout, first: Layout) -> Callable[[Array], Array]:

@@ -42,7 +42,7 @@ def is_capturing(tensor: Array) -> bool:
     return bool(tensor.is_cuda and torch.cuda.is_current_stream_capturing())
 
 
-def _has_autocast(tensor: Array) -> bool:
+def has_autocast(tensor: Array) -> bool:
     # Torch 2.11 cannot trace the question.
     asks = tensor.is_meta or not torch.compiler.is_compiling()
     return not asks or bool(torch.amp.is_autocast_available(tensor.device.type))
@@ -132,7 +132,7 @@ class TorchOperations(Backend):
 
     def product_dtype(self, dtype: str, like: Array) -> str:
         device = like.device.type
-        if dtype == "float64" or not (_has_autocast(like) and torch.is_autocast_enabled(device)):
+        if dtype == "float64" or not (has_autocast(like) and torch.is_autocast_enabled(device)):
             return dtype
         return _NAMES[torch.get_autocast_dtype(device)]
 
@@ -172,10 +172,15 @@ class TorchOperations(Backend):
         return torch.sign(array)
 
     def running_sum(self, array: Array) -> Array:
-        return torch.cumsum(array, array.ndim - 1)
+        if array.is_cpu or not torch.are_deterministic_algorithms_enabled():
+            return torch.cumsum(array, array.ndim - 1)
+        # A card's own running sum of floats is refused in that mode. This one doubles its reach.
+        for reach in (2**n for n in range(max(array.shape[-1] - 1, 0).bit_length())):
+            array = array + torch.nn.functional.pad(array[..., :-reach], (reach, 0))
+        return array
 
     def matmul(self, a: Array, b: Array) -> Array:
-        if not _has_autocast(a):
+        if not has_autocast(a):
             return a @ b
         with torch.autocast(a.device.type, enabled=False):
             return a @ b

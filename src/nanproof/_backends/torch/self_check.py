@@ -16,42 +16,57 @@ from nanproof._backends.torch.launch import Kernel, Key, build, describe
 from nanproof._backends.torch.operations import TorchOperations, is_capturing
 from nanproof._core import routes
 from nanproof._core.typing import Array, ArrayLike
+from nanproof._kernels.cuda.variants import VECTOR
 
 # Far above rounding, and far below what a wrong index, mask or sum does.
 _TOLERANCES = {2: 2e-2, 4: 1e-3, 8: 1e-3}
 _NOISE = 1e-4
 _EDGES = (-math.inf, 0.0, math.inf, math.nan)
-# Triton compiles for sizes that this divides apart from those that it does not.
-_MULTIPLE = 16
-_LONG_ROW, _LONG_ROWS = 2**14, 7
+_ROWS, _LONG_ROW, _LONG_ROWS = 32, 2**14, 7
+# A draw at a near tie may differ, by rounding alone.
+_OTHER_DRAWS = 0.01
 
-_passed: set[Any] = set()
+_verdicts: dict[Any, str] = {}
+
+
+def _identity(kernel: Kernel) -> Any:
+    return kernel.work.task, kernel.work.wanted, getattr(kernel.launcher, "identity", None)
+
+
+def verdict(kernel: Kernel) -> str | None:
+    """Why a kernel's code failed its check; "" if it passed, and None if it has had none."""
+    return _verdicts.get(_identity(kernel))
 
 
 def objection(kernel: Kernel, arrays: Sequence[ArrayLike]) -> str:
     """Why a kernel may not run on these arrays, or ""."""
-    identity = kernel.work.task, kernel.work.wanted, kernel.launcher.identity
-    if identity not in _passed and not triton.failure:
+    if (found := verdict(kernel)) is None:
         if is_capturing(arrays[0]):
             return "a kernel cannot be checked during CUDA graph capture"
-        try:
-            # The caller's modes and hooks are for the caller's tensors.
-            with (
-                routes.suspended(),
-                torch.inference_mode(False),
-                torch.autograd.set_detect_anomaly(False),
-                torch.autograd.graph.saved_tensors_hooks(torch.Tensor.detach, lambda saved: saved),
-            ):
-                # A mean shows little once it is NaN, so one batch has no edges.
-                for edges in (False, True):
-                    _compare(kernel, _samples(kernel, arrays, edges))
-        except torch.OutOfMemoryError:
-            raise
-        except Exception as error:
-            return triton.fail(f"`{kernel.work.task.op.name}` did not pass its check: {error}")
-        _passed.add(identity)
-    kernel.trusted = not triton.failure
-    return triton.failure
+        found = _check(kernel, arrays)
+        _verdicts[_identity(kernel)] = found
+    kernel.trusted = not found
+    return found
+
+
+def _check(kernel: Kernel, arrays: Sequence[ArrayLike]) -> str:
+    # One NaN makes a mean NaN, and one infinity hides the rest, so the edges come by degrees.
+    batches = [(), _EDGES[:2], _EDGES] if kernel.work.task.scalar else [(), _EDGES]
+    try:
+        # The caller's modes and hooks are for the caller's tensors.
+        with (
+            routes.suspended(),
+            torch.inference_mode(False),
+            torch.autograd.set_detect_anomaly(False),
+            torch.autograd.graph.saved_tensors_hooks(torch.Tensor.detach, lambda saved: saved),
+        ):
+            for edges in batches:
+                _compare(kernel, _samples(kernel, arrays, edges))
+    except torch.OutOfMemoryError:
+        raise
+    except Exception as error:
+        return triton.fail(f"`{kernel.work.task.op.name}` did not pass its check: {error}")
+    return ""
 
 
 def _compare(kernel: Kernel, arrays: list[ArrayLike]) -> None:
@@ -95,7 +110,10 @@ def _smaller_kernel(real: Kernel, key: Key, kept_by: Kernel | None) -> Kernel | 
     """Its rows are cut as they are in `real`. Kept, since a second launch goes another way."""
     first = real.plan.requests[0]
     stretch = first.stretch if first.stretches > 1 else 2**62
-    return build(real.work._replace(key=key, kept_by=kept_by), lambda *_: stretch, real)
+    smaller = build(real.work._replace(key=key, kept_by=kept_by), lambda _: stretch, real)
+    if isinstance(smaller, Kernel) and smaller.launcher.identity != real.launcher.identity:
+        real.launcher.follow(smaller.launcher)  # it gives up what the samples could not try
+    return smaller
 
 
 def _run(
@@ -115,12 +133,18 @@ def _run(
 
 def _assert_close(found: Array, expected: Array, noise: float) -> None:
     """An entry whose terms cancel is held to the size of its neighbours, or to `noise`."""
+    if not expected.is_floating_point():
+        if (share := float((found != expected).float().mean())) > _OTHER_DRAWS:
+            raise AssertionError(f"{share:.0%} of its indices differ from the formula's")
+        return
     tolerance, sizes = _TOLERANCES[expected.itemsize], expected.float().nan_to_num(0, 0, 0).abs()
     floor = noise + tolerance * float(sizes.median()) if sizes.numel() else 0
     torch.testing.assert_close(found, expected, rtol=tolerance, atol=floor, equal_nan=True)
 
 
-def _samples(kernel: Kernel, arrays: Sequence[ArrayLike], edges: bool) -> list[ArrayLike]:
+def _samples(
+    kernel: Kernel, arrays: Sequence[ArrayLike], edges: Sequence[float]
+) -> list[ArrayLike]:
     """Stand-ins for the arrays, in their dtypes and order of axes."""
     task, count = kernel.work.task, len(kernel.work.key)
     operands = list(arrays[: count - bool(kernel.work.wanted)])
@@ -140,9 +164,12 @@ def _samples(kernel: Kernel, arrays: Sequence[ArrayLike], edges: bool) -> list[A
         if array.dtype == torch.bool:
             values = values < 0.8
         elif not array.is_floating_point():
-            values = (values * shape[task.axis or -1]).long()
+            classes = shape[task.axis or -1]
+            values = (
+                values * (classes if edges in ((), _EDGES) else _labels_among(classes))
+            ).long()
         elif edges and i < len(operands) and drawn == shape:
-            _add_edges(values, task.axis, generator)
+            _add_edges(values, task.axis, edges, generator)
         order = sorted(range(array.ndim), key=lambda axis: -array.stride(axis))
         sample = torch.empty_permuted(drawn, order, dtype=array.dtype, device=array.device)
         samples.append(sample.copy_(values).expand(sizes))
@@ -156,20 +183,35 @@ def _smaller(kernel: Kernel, shape: Sequence[int]) -> list[int]:
     row = len(shape) - 1 if axis is None else axis + len(shape)
     line = max((i for i, n in enumerate(shape) if i != row and n > 1), default=None)
     if shape:
-        longest = 2 * first.stretch + _MULTIPLE + shape[row] % _MULTIPLE
+        longest = 2 * first.stretch + VECTOR + shape[row] % VECTOR
         sizes[row] = min(shape[row], longest) if first.stretches > 1 else shape[row]
     if line is not None:
-        most = _LONG_ROWS if sizes[row] > _LONG_ROW else 2 * _MULTIPLE + shape[line] % _MULTIPLE
+        most = _LONG_ROWS if sizes[row] > _LONG_ROW else _ROWS + shape[line] % VECTOR
         sizes[line] = min(shape[line], most)
+    # Axes that are read as one stay a whole number of vectors, if they were.
+    joined = range(0 if axis is None else row + 1, len(shape))
+    for i in joined:
+        if math.prod(sizes[j] for j in joined) % VECTOR and sizes[i] == 2:
+            sizes[i] = max(2, math.gcd(shape[i], VECTOR))
     return sizes
 
 
-def _add_edges(values: Array, axis: int | None, generator: Any) -> None:
-    """Give each special value rows of its own, in turn with negative, all `-inf` and plain ones."""
+def _add_edges(values: Array, axis: int | None, edges: Sequence[float], generator: Any) -> None:
+    """Give each special value rows of its own, in turn with negative, all `-inf` and plain ones.
+
+    Short of all the edges, they spare each class that could be a label, so that a loss is finite.
+    """
     rows = values.movedim(-1 if axis is None else axis, -1) if values.ndim else values[None]
     kinds = torch.arange(rows[..., 0].numel(), device="cpu").reshape(*rows.shape[:-1], 1) % 7
     chosen = torch.rand(rows.shape, generator=generator, device="cpu") < 0.3
-    for kind, edge in enumerate(_EDGES):
+    if edges == _EDGES:
+        rows.masked_fill_(kinds == len(_EDGES) + 1, -math.inf)
+    else:
+        chosen[..., : _labels_among(rows.shape[-1])] = False
+    for kind, edge in enumerate(edges):
         rows.masked_fill_((kinds == kind) & chosen, edge)
     rows.copy_(torch.where(kinds == len(_EDGES), -8 * rows, rows))
-    rows.masked_fill_(kinds == len(_EDGES) + 1, -math.inf)
+
+
+def _labels_among(classes: int) -> int:
+    return (classes + 1) // 2

@@ -1,35 +1,41 @@
-"""Devices and streams for the Triton kernels, and giving them up if they fail."""
+"""Devices and streams for the Triton kernels, and giving up those that fail."""
 
 import functools
 import os
 from importlib.util import find_spec
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 
 from nanproof._core.routes import give_up, setting
 from nanproof._core.typing import ArrayLike
-from nanproof._kernels.cuda import tiling
+from nanproof._kernels.cpu.sampling import Sampling
+from nanproof._kernels.cuda import sampling, tiling
 from nanproof._kernels.plan import Plan
 from nanproof._kernels.request import Request
 from nanproof._kernels.schedule import StretchRule
 
+if TYPE_CHECKING:
+    from nanproof._kernels.cuda.launch import Launch
+
 ROUTE = "triton"
-# The multiprocessors that the interpreter is taken to have.
+# The multiprocessors that an emulator is taken to have.
 _EMULATED_PROCESSORS = 16
 
+#: The latest reason for which a kernel was given up.
 failure = ""
 
 
 def fail(cause: object) -> str:
     global failure
-    failure = failure or give_up("the Triton kernels failed", cause)
+    failure = give_up("a Triton kernel failed", cause)
     return failure
 
 
 def serves(device: Any) -> bool:
     """Whether tensors on this device go to Triton."""
-    if setting() == "triton" and os.environ.get("TRITON_INTERPRET") == "1":
+    is_interpreted = setting() == "triton" and os.environ.get("TRITON_INTERPRET") == "1"
+    if is_interpreted or setting() == "emulated":
         return bool(device.type == "cpu")
     return device.type == "cuda" and setting() != "portable" and find_spec("triton") is not None
 
@@ -41,40 +47,50 @@ def stretch_rule(device: Any) -> StretchRule:
     return functools.partial(tiling.stretch, processors)
 
 
+def adapt(plan: Plan, rule: StretchRule) -> Plan | str:
+    """A plan as a card runs it, or why it cannot."""
+    first = plan.requests[0]
+    if isinstance(first, Sampling):
+        return sampling.on_a_card(plan, rule)
+    if not isinstance(first, Request):
+        return "no Triton kernel sorts or scans"
+    return plan if first.working == "float32" else "the Triton kernels compute in float32"
+
+
 def prepare(plan: Plan, device: Any, like: "Launcher | None") -> "Launcher | str":
-    if not all(isinstance(request, Request) for request in plan.requests):
-        return "no Triton kernel sorts, scans or draws"
-    if plan.requests[0].working != "float32":
-        return "the Triton kernels compute in float32"
     try:
         launcher = Launcher(plan, device, like)
     except Exception as error:  # a broken install fails in many ways
         return fail(error)
-    return (
-        launcher if all(launch.tiles < 2**31 for launch in launcher.launches) else "too many rows"
-    )
+    return launcher if all(each.blocks < 2**31 for each in launcher.launches) else "too many rows"
 
 
 class Launcher:
     """Runs a plan on its buffers. It returns why it could not, or ""."""
 
     def __init__(self, plan: Plan, device: Any, like: "Launcher | None") -> None:
-        from nanproof._kernels.cuda.launch import Launch
+        self._plan, self._device, self._failure = plan, device, ""
+        self.follow(like)
 
-        twins = like.launches if like and len(like.launches) == len(plan.requests) else None
+    def follow(self, like: "Launcher | None") -> None:
+        """Take the code of another launcher of the same programs, as far as it serves."""
+        from nanproof._kernels.cuda.launch import launch_of
+
+        requests = self._plan.requests
+        twins = like.launches if like and len(like.launches) == len(requests) else None
         self.launches: list[Launch] = [
-            Launch(request, plan, twins[i] if twins else None)
-            for i, request in enumerate(plan.requests)
+            launch_of(request, self._plan, twins[i] if twins else None)
+            for i, request in enumerate(requests)
         ]
-        self._index = device.index
         # Code that has not been checked on this device is not trusted.
-        self.identity = device, *(launch.kernel for launch in self.launches)
+        self.identity = self._device, *(launch.kernel for launch in self.launches)
 
     def __call__(self, buffers: list[ArrayLike]) -> str:
-        if failure:
-            return failure
-        if self._index is not None and self._index != torch.cuda.current_device():
-            with torch.cuda.device(self._index):
+        if self._failure:
+            return self._failure
+        index = self._device.index
+        if index is not None and index != torch.cuda.current_device():
+            with torch.cuda.device(index):
                 return self(buffers)
         try:
             for launch in self.launches:
@@ -82,5 +98,5 @@ class Launcher:
         except torch.OutOfMemoryError:
             raise
         except Exception as error:  # Triton compiles at the first launch, and has no one error
-            return fail(error)
-        return ""
+            self._failure = fail(error)
+        return self._failure

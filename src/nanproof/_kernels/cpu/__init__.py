@@ -4,6 +4,7 @@ from typing import Any
 
 from nanproof._core.routes import give_up
 from nanproof._kernels.plan import Plan
+from nanproof._kernels.schedule import Extent
 
 # The same on every CPU, which keeps results the same. LLVM splits a vector to fit the registers.
 LANES = 16
@@ -14,11 +15,11 @@ _LONGEST_WHOLE_ROW, _ROW_STRETCH = 2**19, 2**16
 _failure = ""
 
 
-def stretch(rows: int, length: int, elementwise: bool) -> int:
+def stretch(extent: Extent) -> int:
     """By the length alone, so that a row's result does not depend on the batch or the threads."""
-    if elementwise:
+    if extent.is_elementwise:
         return _TILE_ENTRIES
-    return _ROW_STRETCH if length > _LONGEST_WHOLE_ROW else length
+    return _ROW_STRETCH if extent.length > _LONGEST_WHOLE_ROW else extent.length
 
 
 def tile_rows(length: int) -> int:

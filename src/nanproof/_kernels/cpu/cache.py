@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from numba.core.caching import FunctionCache
+from numba.core.registry import cpu_target
 
 import nanproof._core
 
@@ -25,7 +26,9 @@ def _checksum(files: list[Path]) -> bytes:
 
 def with_cache(compiler: Callable[..., Any], function: Callable[..., Any], key: str) -> Any:
     """Compile under a name of its own: processes that add to one cache index can corrupt it."""
-    digest = hashlib.sha256(source_digest() + key.encode()).hexdigest()[:24]
+    # Machines that share the folder each have their own entry, and so their own seal.
+    machine = cpu_target.target_context.codegen().magic_tuple()
+    digest = hashlib.sha256(source_digest() + f"{machine}{key}".encode()).hexdigest()[:24]
     function.__name__ = function.__qualname__ = f"{function.__name__}_{digest}"
     try:
         folder = Path(FunctionCache(function).cache_path)

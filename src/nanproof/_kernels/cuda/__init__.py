@@ -1,1 +1,1 @@
-"""Triton kernels, written from the same programs as the CPU's. Only `launch` imports Triton."""
+"""Triton kernels, from the same programs as the CPU's. `launch` is what imports Triton."""

@@ -8,18 +8,15 @@ from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
-import triton  # noqa: F401  (the source imports it, but a failure should show here)
 
-from nanproof._core.dtypes import ITEM_SIZES
 from nanproof._core.graph import Program
 from nanproof._core.typing import ArrayLike
-from nanproof._kernels.cuda.source import Slot, Variant, write_source
-from nanproof._kernels.cuda.tiling import choose_tiling
+from nanproof._kernels.cuda import sampler
+from nanproof._kernels.cuda.sampling import Drawing
+from nanproof._kernels.cuda.source import write_source
+from nanproof._kernels.cuda.variants import Variant, choose_variant, steps_of
 from nanproof._kernels.plan import PLANS_KEPT, Plan
-from nanproof._kernels.request import Request
-
-# Triton compiles a kernel of its own for pointers that are all aligned so.
-_ALIGNMENT = 16
+from nanproof._kernels.request import NUMBERS, Request
 
 
 @functools.lru_cache(maxsize=PLANS_KEPT)
@@ -38,55 +35,55 @@ def _compiled(source: str) -> Any:
 
 
 class Launch:
-    """A kernel with its sizes and strides, ready for any tensors of the plan's layouts.
+    """A kernel with its sizes and strides, ready for any tensors of a plan's layouts."""
 
-    It takes the kernel of the launch that it is `like`, if that can serve these sizes too.
-    """
+    variant: Variant | None = None
 
-    def __init__(self, request: Request, plan: Plan, like: "Launch | None" = None) -> None:
-        *outer, line = request.batch
-        layouts = (*plan.inputs, *plan.outputs)
-        slots = tuple(
-            Slot(o.dtype, layouts[o.buffer].by_value, layouts[o.buffer].dtype != o.dtype)
-            for o in request.operands
-        )
-        self.variant = Variant(choose_tiling(request), len(outer), slots)
-        if like is not None and like.variant.outer_axes >= len(outer):
-            tiling = like.variant.tiling
-            if not tiling.resident or request.stretch <= tiling.block:
-                self.variant = like.variant._replace(slots=slots)
-        self.kernel = _kernel_for(request.program, self.variant)
+    def __init__(
+        self, kernel: Any, blocks: int, warps: int, buffers: Sequence[int], sizes: Sequence[int]
+    ) -> None:
+        self.kernel, self.blocks, self._buffers, self._sizes = kernel, blocks, buffers, sizes
         # Fusing a product into a sum in one pass and not in the next would break their agreement.
-        self.options = {"num_warps": self.variant.tiling.warps, "enable_fp_fusion": False}
-
-        spare, line_tiles = (
-            self.variant.outer_axes - len(outer),
-            -(-line // self.variant.tiling.rows),
-        )
-        self.tiles = math.prod(outer) * line_tiles * request.stretches
-        self.sizes = [request.length, request.stretch, line, line_tiles, request.stretches]
-        self.sizes += [*reversed(outer), *[1] * spare]
-        for operand, slot in zip(request.operands, slots, strict=True):
-            if not slot.by_value:
-                strides = [operand.entry_stride, *reversed(operand.batch_strides), *[0] * spare]
-                self.sizes += [operand.offset] * slot.in_workspace
-                self.sizes += [stride // ITEM_SIZES[operand.dtype] for stride in strides]
-        self._buffers = [operand.buffer for operand in request.operands]
-        self._pointers = [i for i, slot in enumerate(slots) if not slot.by_value]
+        self._options = {"num_warps": warps, "enable_fp_fusion": False}
         self._direct: Any = None
 
     def __call__(self, buffers: Sequence[ArrayLike]) -> None:
         """Run on the current device and stream."""
         operands = [buffers[i] for i in self._buffers]
-        addresses, misaligned = operands.copy(), 0
-        for i in self._pointers:
-            addresses[i] = operands[i].data_ptr()
-            misaligned |= addresses[i] % _ALIGNMENT
         # Triton's own dispatch takes longer than most kernels do.
-        if self._direct is not None and not misaligned:
-            self._direct(*addresses, *self.sizes)
+        if self._direct is not None:
+            addresses = [x if type(x) in NUMBERS else x.data_ptr() for x in operands]
+            self._direct(*addresses, *self._sizes)
             return
         with np.errstate(all="ignore"):  # Triton's interpreter computes with NumPy
-            compiled = self.kernel[(self.tiles,)](*operands, *self.sizes, **self.options)
-        if compiled is not None and not misaligned:
-            self._direct = compiled[(self.tiles, 1, 1)]
+            compiled = self.kernel[(self.blocks,)](*operands, *self._sizes, **self._options)
+        if compiled is not None:
+            self._direct = compiled[(self.blocks, 1, 1)]
+
+
+class ProgramLaunch(Launch):
+    """The launch of a request. It takes the variant that it is `like`, as far as that serves."""
+
+    def __init__(self, request: Request, plan: Plan, like: Variant | None = None) -> None:
+        self.variant = variant = choose_variant(request, plan, like)
+        *outer, line = request.batch
+        spare, line_tiles = variant.outer_axes - len(outer), -(-line // variant.tiling.rows)
+        sizes = [request.length, request.stretch, line, line_tiles, request.stretches]
+        sizes += [*reversed(outer), *[1] * spare]
+        for operand, slot in zip(request.operands, variant.slots, strict=True):
+            if not slot.by_value:
+                sizes += [*[operand.offset] * slot.in_workspace, *steps_of(operand), *[0] * spare]
+        blocks = math.prod(outer) * line_tiles * request.stretches
+        kernel, buffers = (
+            _kernel_for(request.program, variant),
+            [o.buffer for o in request.operands],
+        )
+        super().__init__(kernel, blocks, variant.tiling.warps, buffers, sizes)
+
+
+def launch_of(request: Request | Drawing, plan: Plan, like: Launch | None) -> Launch:
+    if isinstance(request, Request):
+        return ProgramLaunch(request, plan, like.variant if like else None)
+    sizes = request.length, request.room, request.draws, int(request.is_ranked), *request.offsets
+    buffers = len(plan.inputs), len(plan.inputs) + 1
+    return Launch(sampler.draw_rows, request.rows, sampler.WARPS, buffers, sizes)

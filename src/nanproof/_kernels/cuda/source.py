@@ -2,15 +2,17 @@
 
 One Triton program takes one stretch of a tile of rows. A stretch that fits in one block is read
 once and stays in registers. A longer one is read again in each pass, and the passes go back and
-forth, so that each starts on what the cache has kept of the last.
+forth, so that each starts on what the cache has kept of the last. A row that has its tile to itself
+keeps what belongs to the row in scalars, which need no moving between threads.
 """
 
+import math
 from collections.abc import Callable, Sequence
-from typing import NamedTuple
 
 from nanproof._core.graph import NO_POSITION, Node, Program, row_values_in, walk
 from nanproof._core.series import EXP_REMAINDER
-from nanproof._kernels.cuda.tiling import Tiling
+from nanproof._kernels.cuda import places
+from nanproof._kernels.cuda.variants import VECTOR, Variant
 
 _EXP_REMAINDER = " + x * (".join(map(repr, EXP_REMAINDER["float32"])) + ")" * (
     len(EXP_REMAINDER["float32"]) - 1
@@ -71,25 +73,22 @@ _COMBINED = {
 }
 
 
-class Slot(NamedTuple):
-    """How a kernel is given an operand."""
-
-    dtype: str
-    by_value: bool
-    in_workspace: bool  # at an offset in a buffer of bytes
-
-
-class Variant(NamedTuple):
-    """What a kernel fixes beside its program."""
-
-    tiling: Tiling
-    outer_axes: int
-    slots: tuple[Slot, ...]
-
-
 def write_source(program: Program, variant: Variant) -> str:
-    """The kernel takes each operand, then the sizes, then each operand's offset and strides."""
-    return _Writer(program, variant).source()
+    lines = _Writer(program, variant).lines()
+    return _PREAMBLE + "\n".join([*places.header(variant), *lines, ""])
+
+
+def _is_online(maxima: Sequence[Node], sums: Sequence[Node], known: Sequence[Node]) -> bool:
+    """Whether a round of reductions can share the pass of the round before it."""
+    both = {*maxima, *sums}
+    for total in sums:
+        if total.carried is None:
+            return False
+        said = {node.data for node in walk([total.carried], both) if node.op == "earlier"}
+        used = {node for node in walk(total.args, {*maxima, *known}) if node in maxima}
+        if not used <= said <= both:
+            return False
+    return True
 
 
 class _Writer:
@@ -98,8 +97,13 @@ class _Writer:
         self._inputs = {node: i for i, node in enumerate(program.inputs)}
         self._lines: list[str] = []
         self._names: dict[Node, str] = {}
+        self._earlier: dict[Node, str] = {}
         self._indent, self._eviction, self._passes = "    ", "", 0
-        self._inside: str | None = "inside"  # None where every entry is
+        self._is_lone = self._tiling.rows == 1
+        self._row_shape = "()" if self._is_lone else "(1, 1)"
+        self._row_mask = None if self._is_lone else "row_inside"
+        self._inside: str | None = None  # None where every entry is
+        self._in_body = True
 
     def _line(self, text: str) -> None:
         self._lines.append(self._indent + text)
@@ -109,75 +113,44 @@ class _Writer:
         self._line(f"{name} = {expression}")
         return name
 
-    def source(self) -> str:
-        program, outer = self._program, range(self._variant.outer_axes)
-        counts = ["line_rows", "line_tiles", "stretches", *(f"size{axis}" for axis in outer)]
-        parameters = [
-            *(f"data{i}" for i in range(len(self._variant.slots))),
-            "length",
-            "stretch",
-            *counts,
-        ]
-        for i, slot in enumerate(self._variant.slots):
-            if not slot.by_value:
-                parameters += [f"offset{i}"] * slot.in_workspace
-                parameters += [
-                    f"entry_stride{i}",
-                    f"row_stride{i}",
-                    *(f"stride{i}_{a}" for a in outer),
-                ]
-        self._locate()
+    def lines(self) -> list[str]:
+        program = self._program
+        for line in places.locate(self._variant):
+            self._line(line)
+        if self._tiling.resident:
+            self._block_at("0", whole=self._variant.is_full)
         rounds, outputs = program.rounds(), list(enumerate(program.outputs, len(program.inputs)))
         entries = [(i, node) for i, node in outputs if node.varies]
-        for reductions in rounds:
-            self._reduce(reductions, last=reductions is rounds[-1] and not entries)
+        while rounds:
+            reductions = rounds.pop(0)
+            loops = self._is_lone and not self._tiling.resident
+            if loops and rounds and _is_online(reductions, rounds[0], program.inputs):
+                reductions += rounds.pop(0)
+            self._reduce(reductions, last=not rounds and not entries)
         self._store([(i, node) for i, node in outputs if not node.varies])
         if entries:
             self._pass([node for _, node in entries], lambda: self._store(entries), last=True)
-        header = [
-            f"@triton.jit(do_not_specialize={counts})",
-            f"def kernel({', '.join(parameters)}):",
-        ]
-        return _PREAMBLE + "\n".join([*header, *self._lines, ""])
-
-    def _locate(self) -> None:
-        rows, outer = self._tiling.rows, range(self._variant.outer_axes)
-        # Offsets are 64-bit: an array may hold more than 2**31 entries.
-        self._line("part = (tl.program_id(0) % stretches).to(tl.int64)")
-        self._line("tile = tl.program_id(0) // stretches")
-        self._line("start = part * stretch")
-        self._line("count = tl.minimum(length - start, stretch).to(tl.int32)")
-        self._line(
-            f"row = (tile % line_tiles).to(tl.int64) * {rows} + tl.arange(0, {rows})[:, None]"
-        )
-        self._line("row_inside = row < line_rows")
-        self._line("rest = tile // line_tiles")
-        for axis in outer:
-            self._line(f"index{axis} = (rest % size{axis}).to(tl.int64)")
-            self._line(f"rest = rest // size{axis}")
-        for i, slot in enumerate(self._variant.slots):
-            if slot.by_value:
-                continue
-            data = f"data{i}"
-            if slot.in_workspace:
-                stored = "int8" if slot.dtype == "bool" else slot.dtype
-                data = f"(data{i} + offset{i}).to(tl.pointer_type(tl.{stored}))"
-            steps = [*(f"index{axis} * stride{i}_{axis}" for axis in outer), f"row * row_stride{i}"]
-            self._line(f"base{i} = {' + '.join([data, *steps])}")
-        if self._tiling.resident:
-            self._block_at("0")
+        return self._lines
 
     def _block_at(self, first: str, *, whole: bool = False) -> None:
-        self._line(f"entry = {first} + tl.arange(0, {self._tiling.block})[None, :]")
-        self._inside = None if whole and self._tiling.rows == 1 else "inside"
+        lanes = f"tl.arange(0, {self._tiling.block})"
+        self._line(f"entry = {first} + {lanes if self._is_lone else lanes + '[None, :]'}")
+        self._inside, self._in_body = None if whole and self._is_lone else "inside", True
         if self._inside:
-            self._line("inside = row_inside & (entry < count)")
+            self._line(f"inside = {'' if self._is_lone else 'row_inside & '}(entry < body)")
+
+    def _block_at_the_ends(self) -> None:
+        """The entries before and after the body."""
+        self._line(f"lane = tl.arange(0, {2 * VECTOR}) - head")
+        self._line("entry = tl.where(lane < 0, lane, body + lane)")
+        self._line("inside = head + entry < count")
+        self._inside, self._in_body = "inside", False
 
     def _place(self, operand: int, node: Node) -> tuple[str, str | None]:
         """Its addresses and their mask."""
         if node.varies:
-            return f"base{operand} + (start + entry) * entry_stride{operand}", self._inside
-        return f"base{operand} + part * entry_stride{operand}", "row_inside"
+            return places.entry_address(self._variant, operand, in_body=self._in_body), self._inside
+        return f"base{operand} + part * entry_stride{operand}", self._row_mask
 
     def _value(self, root: Node) -> str:
         for node in walk([root], {*self._names, *self._inputs}):
@@ -189,29 +162,37 @@ class _Writer:
         if node in self._inputs:
             return self._load(node, self._inputs[node], *self._place(self._inputs[node], node))
         args, kind = [self._names[arg] for arg in node.args], _TYPES[node.kind]
+        if node.op == "earlier":
+            return self._earlier[node.data]
         if node.op == "take":
             i = self._inputs[node.data]
             place = f"base{i} + {args[0]}.to(tl.int64) * entry_stride{i}"
-            return self._load(node, i, place, "row_inside")
+            return self._load(node, i, place, self._row_mask)
         if node.op == "constant":
             number = f'float("{node.data}")' if node.kind == "float" else node.data
-            return f"tl.full((1, 1), {number}, {kind})"
+            return f"tl.full({self._row_shape}, {number}, {kind})"
+        if node.kind == "bool" and node.varies and self._is_lone:
+            # Triton's interpreter spreads a comparison of two scalars in their dtype.
+            for i, arg in enumerate(node.args):
+                if arg.kind == "bool" and not arg.varies:
+                    args[i] = f"(tl.broadcast_to({args[i]}.to(tl.int32), entry.shape) != 0)"
+        if node.op == "exp_of_gap" and self._is_lone:  # `exp` spends three steps on subnormals
+            return f"tl.exp2({args[0]} * {math.log2(math.e)})"
         if node.op == "div" and not node.varies:  # `/` may be 2 ULP off, and these are few
             return f"tl.div_rn({args[0]}, {args[1]})"
         others = {
-            "position": "start.to(tl.int32) + entry",
-            "length": "tl.zeros((1, 1), tl.int64) + length",
+            "position": "tl.cast(start, tl.int32) + head + entry",
+            "length": f"tl.zeros({self._row_shape}, tl.int64) + length",
             "convert": f"{{}}.to({kind})",
         }
         return (_EXPRESSIONS.get(node.op) or others[node.op]).format(*args)
 
     def _load(self, node: Node, operand: int, place: str, mask: str | None) -> str:
         if self._variant.slots[operand].by_value:
-            return f"tl.full((1, 1), data{operand}, {_TYPES[node.kind]})"
+            return f"tl.full({self._row_shape}, data{operand}, {_TYPES[node.kind]})"
         options = "" if mask is None else f", mask={mask}, other=0"
-        load = (
-            f'tl.load({place}{options}, eviction_policy="{self._eviction if node.varies else ""}")'
-        )
+        eviction = self._eviction if node.varies else ""
+        load = f'tl.load({place}{options}, eviction_policy="{eviction}")'
         return f"{load} != 0" if node.kind == "bool" else f"{load}.to({_TYPES[node.kind]})"
 
     def _store(self, outputs: Sequence[tuple[int, Node]]) -> None:
@@ -221,41 +202,84 @@ class _Writer:
             options = f'mask={mask}, eviction_policy="{self._eviction if node.varies else ""}"'
             self._line(f"tl.store({place}, {value}.to(base{i}.dtype.element_ty), {options})")
 
-    def _pass(self, nodes: Sequence[Node], body: Callable[[], None], *, last: bool) -> None:
+    def _pass(
+        self,
+        nodes: Sequence[Node],
+        body: Callable[[], None],
+        *,
+        last: bool,
+        unfinished: Sequence[Node] = (),
+    ) -> None:
         """Write `body` for every block of the stretch."""
         if self._tiling.resident:
             body()
             return
-        for node in row_values_in(nodes, self._inputs):
-            self._value(node)
+        known = {*self._inputs, *self._names}
+        for node in row_values_in(nodes, known):
+            if not any(step in unfinished for step in walk([node], known)):
+                self._value(node)
         outside, block = dict(self._names), self._tiling.block
         self._eviction = "evict_first" if last else "evict_last"
-        self._line(f"whole = count // {block} * {block}")
-        self._line("if whole < count:")
-        self._indent += "    "
-        self._block_at("whole")
-        body()
-        self._names, self._indent = dict(outside), "    "
-        self._line(f"for first in range(0, whole, {block}):")
-        self._indent += "    "
-        self._block_at(f"whole - {block} - first" if self._passes % 2 else "first", whole=True)
-        body()
-        self._names, self._indent, self._passes = outside, "    ", self._passes + 1
+
+        def under(heading: str, place: Callable[[], None]) -> None:
+            self._line(heading)
+            self._indent += "    "
+            place()
+            body()
+            self._names, self._indent = dict(outside), "    "
+
+        self._line(f"whole = body // {block} * {block}")
+        if self._variant.pace is not None:
+            under("if body < count:", self._block_at_the_ends)
+        if not self._variant.is_full:
+            under("if whole < body:", lambda: self._block_at("whole"))
+        first = f"whole - {block} - first" if self._passes % 2 else "first"
+        under(f"for first in range(0, whole, {block}):", lambda: self._block_at(first, whole=True))
+        self._passes += 1
 
     def _reduce(self, reductions: Sequence[Node], last: bool) -> None:
-        shape = self._tiling.rows, self._tiling.block
-        totals = [
-            self._assign(f"tl.full({shape}, {_NOTHING[n.op]}, {_TYPES[n.kind]})")
-            for n in reductions
-        ]
+        for node in reductions:
+            if (
+                node.op == "sum"
+                and node.args[0].op == "spread"
+                and node.args[0] not in self._inputs
+            ):
+                term = self._value(node.args[0])
+                self._names[node] = self._assign(f"{term} * count.to({_TYPES[node.kind]})")
+        reductions = [node for node in reductions if node not in self._names]
+        # Rows that share a tile are reduced at the end, and a lone row after each block.
+        shape = () if self._is_lone else (self._tiling.rows, self._tiling.block)
+        totals = {
+            node: self._assign(f"tl.full({shape}, {_NOTHING[node.op]}, {_TYPES[node.kind]})")
+            for node in reductions
+        }
 
         def add() -> None:
-            for node, total in zip(reductions, totals, strict=True):
-                term = self._value(node.args[0])
-                if self._inside:
-                    term = self._assign(f"tl.where(inside, {term}, {_NOTHING[node.op]})")
-                self._line(f"{total} = {_COMBINED[node.op].format(total, term)}")
+            self._earlier = {node: self._assign(total) for node, total in totals.items()}
+            for node, total in totals.items():
+                so_far = self._value(carried[node]) if node in carried else total
+                self._line(f"{total} = {_COMBINED[node.op].format(so_far, self._terms(node))}")
+                self._names[node] = total
 
-        self._pass([node.args[0] for node in reductions], add, last=last)
-        for node, total in zip(reductions, totals, strict=True):
-            self._names[node] = self._assign(f"tl.{node.op}({total}, axis=1, keep_dims=True)")
+        known = {*self._inputs, *self._names}
+        carried = {
+            node: node.carried
+            for node in totals
+            if node.carried is not None and not totals.keys().isdisjoint(walk(node.args, known))
+        }
+        if totals:
+            self._pass([node.args[0] for node in totals], add, last=last, unfinished=reductions)
+        for node, total in totals.items():
+            reduced = f"tl.{node.op}({total}, axis=1, keep_dims=True)"
+            self._names[node] = total if self._is_lone else self._assign(reduced)
+
+    def _terms(self, reduction: Node) -> str:
+        """What the present block gives to a reduction."""
+        terms = self._value(reduction.args[0])
+        if self._inside:
+            terms = self._assign(f"tl.where(inside, {terms}, {_NOTHING[reduction.op]})")
+        if self._is_lone:
+            terms = self._assign(
+                f"tl.{reduction.op}(tl.broadcast_to({terms}, entry.shape), axis=0)"
+            )
+        return terms

@@ -4,17 +4,20 @@ import math
 from typing import NamedTuple
 
 from nanproof._kernels.request import Request
+from nanproof._kernels.schedule import Extent
 
 _WARP = 32
 _TILE_ENTRIES = 2048
 # Interleaved rows are read this many side by side, which fills a memory transaction.
 _INTERLEAVED_ROWS = 32
-# The longest row that stays in registers, the block of a longer one, and a thread's share of each.
-_LONGEST_RESIDENT_ROW, _LOOP_BLOCK = 8192, 8192
-_RESIDENT_ENTRIES, _LOOP_ENTRIES = 16, 8
-# A block's sums are not compensated, and it is all that works on its row.
-_LONGEST_WHOLE_ROW, _LONGEST_LONELY_ROW = 2**20, 2**15
-_ROW_STRETCH = 4096
+# The shortest row with a block of threads to itself, and the longest that stays in registers.
+_SHORTEST_LONE_ROW, _BLOCK = 1024, 8192
+# Every thread repeats the work that is done once a row, so where there is much it takes a large
+# share. No block then has more than 16 warps, which fit ROCm's limit at 64 threads each.
+_SHARE, _SHARE_WITH_REDUCTIONS = 16, 32
+# Sums from block to block are not compensated, so a stretch has no more than this many.
+_MOST_BLOCKS = 32
+_LONGEST_LONELY_ROW, _ROW_STRETCH, _INTERLEAVED_STRETCH = 2**15, 4096, 512
 
 
 class Tiling(NamedTuple):
@@ -26,12 +29,15 @@ class Tiling(NamedTuple):
     warps: int
 
 
-def stretch(processors: int, rows: int, length: int, elementwise: bool) -> int:
-    """Rows too few to give each multiprocessor one are cut, so that they still fill the card."""
-    if elementwise:
+def stretch(processors: int, extent: Extent) -> int:
+    """Rows too few to give each multiprocessor a tile are cut, so that they still fill the card."""
+    if extent.is_elementwise:
         return _TILE_ENTRIES
-    longest = _LONGEST_LONELY_ROW if rows < processors else _LONGEST_WHOLE_ROW
-    return _ROW_STRETCH if length > longest else length
+    if extent.is_interleaved:
+        is_long = extent.length > _MOST_BLOCKS * _TILE_ENTRIES // _INTERLEAVED_ROWS
+        return _INTERLEAVED_STRETCH if is_long else extent.length
+    longest = _LONGEST_LONELY_ROW if extent.rows < processors else _MOST_BLOCKS * _BLOCK
+    return _ROW_STRETCH if extent.length > longest else extent.length
 
 
 def choose_tiling(request: Request) -> Tiling:
@@ -41,7 +47,10 @@ def choose_tiling(request: Request) -> Tiling:
     if request.is_interleaved() and request.batch[-1] > 1:
         block = min(padded, _TILE_ENTRIES // _INTERLEAVED_ROWS)
         return Tiling(_TILE_ENTRIES // block, block, padded <= block, 8)
-    if padded > _LONGEST_RESIDENT_ROW:
-        return Tiling(1, _LOOP_BLOCK, False, _LOOP_BLOCK // (_WARP * _LOOP_ENTRIES))
-    rows = max(1, _TILE_ENTRIES // padded)
-    return Tiling(rows, padded, True, min(32, rows * padded // (_WARP * _RESIDENT_ENTRIES)))
+    if padded < _SHORTEST_LONE_ROW:
+        return Tiling(_TILE_ENTRIES // padded, padded, True, _TILE_ENTRIES // (_WARP * _SHARE))
+    share, block = (
+        _SHARE_WITH_REDUCTIONS if request.program.rounds() else _SHARE,
+        min(padded, _BLOCK),
+    )
+    return Tiling(1, block, padded == block, block // (_WARP * share))
