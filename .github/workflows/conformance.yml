@@ -28,3 +28,14 @@ jobs:
         with:
           name: conformance-report
           path: report.*
+
+  exhaustive:
+    runs-on: ubuntu-latest
+    timeout-minutes: 120
+    steps:
+      - uses: actions/checkout@v4
+      - uses: actions/setup-python@v5
+        with:
+          python-version: "3.11"
+          cache: pip
+      - run: make test ARGS="-m exhaustive"
