@@ -82,6 +82,9 @@ class DaskBackend(ArrayApiBackend):
     def cast(self, array: Array, dtype: str) -> Array:
         return array.astype(dtype)  # the namespace has no float16
 
+    def max(self, array: Array) -> Array:
+        return self.sum(array) if 0 in array.shape else super().max(array)  # Dask would raise
+
     def one_at(self, index: Array, like: Array) -> Array:
         return self.xp.equal(self.xp.arange(like.shape[-1], chunks=like.chunks[-1:]), index)
 

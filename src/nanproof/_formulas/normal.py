@@ -51,8 +51,9 @@ def log_mass_below(backend: Backend, x: Array) -> Array:
     excess, exponent = _excess(backend, z), -0.5 * z * z
     hazard, density = z + excess, xp.exp(exponent) * (1 / _ROOT_TAU)
     tail = density / hazard
-    logarithm = xp.log1p(xp.where(left, hazard - 1.0, -tail))
-    value = xp.where(left, exponent - _LOG_ROOT_TAU - logarithm, logarithm)
+    # XLA's `log1p` loses digits near -0.4, so it is given the odds.
+    logarithm = xp.log1p(xp.where(left, hazard - 1.0, tail / (1.0 - tail)))
+    value = xp.where(left, exponent - _LOG_ROOT_TAU, 0.0) - logarithm
 
     fixed = xp.isinf(at) | xp.isinf(value)
     slope = xp.where(fixed, 0.0, xp.where(left, hazard, density / (1.0 - tail)))
@@ -104,7 +105,8 @@ def log_mass_between(backend: Backend, lo: Array, hi: Array) -> Array:
     point = xp.where(is_narrow, middle, a)
     span = xp.where(is_narrow, width * _mean_density(backend, u, v), (1.0 - beyond) / hazards[0])
     offset = xp.where(scale > 1, _LOG_ROOT_TAU + math.log(_MAGNIFIED), _LOG_ROOT_TAU * scale)
-    value = xp.where(straddles, xp.log1p(-outside), xp.log(span) - offset - 0.5 * point * point)
+    odds = outside / (1.0 - outside)
+    value = xp.where(straddles, -xp.log1p(odds), xp.log(span) - offset - 0.5 * point * point)
 
     fixed = ~is_proper | xp.isinf(value) | xp.isinf(a)
     divisor = xp.where(fixed, 1.0, xp.where(straddles, (1.0 - outside) * _ROOT_TAU, span))

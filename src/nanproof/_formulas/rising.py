@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from nanproof._core.backend import Backend
-from nanproof._core.dtypes import LARGEST
+from nanproof._core.dtypes import LARGEST, SMALLEST_NORMAL
 from nanproof._core.typing import Array
 from nanproof._formulas.guards import division_headroom, is_zero
 
@@ -27,6 +27,7 @@ class _Precision(NamedTuple):
     largest_n: float
 
 
+_MAGNIFIED = 2.0**24
 _PRECISIONS = {"float32": _Precision(4, 4, 2.0**30), "float64": _Precision(8, 10, 2.0**100)}
 
 
@@ -76,8 +77,11 @@ def log_rising(backend: Backend, base: Array, count: Array) -> Array:
     is_tiny = ratio < 2.0**-60
     per_ratio = xp.where(is_tiny, 1.0, log_ratio / xp.where(is_tiny, 1.0, ratio))
     rest, slope = _in_squares(u, v, [b / (2 * k * (2 * k - 1)) for k, b in bernoulli])
-    value = n * (log_end + (per_ratio * (1.0 - 0.5 * u) - 1.0) - u * v * (rest + u * slope))
-    value = value - _of_the_steps(backend, x, n, precision)
+    # The result is in proportion to so small a count, whose terms XLA would flush to 0.
+    is_faint = (n < SMALLEST_NORMAL[backend.dtype_of(n)] * _MAGNIFIED) & (x > 1 / _MAGNIFIED)
+    scale = xp.where(is_faint, _MAGNIFIED, xp.ones_like(n))
+    per_count = log_end + (per_ratio * (1.0 - 0.5 * u) - 1.0) - u * v * (rest + u * slope)
+    value = (n * scale * per_count - _of_the_steps(backend, x, n * scale, precision)) / scale
 
     fixed = ~is_finite | xp.isinf(value)
     dx, dn = (backend.change(xp.where(fixed, 1.0, each)) for each in (base, count))

@@ -112,11 +112,9 @@ class Spectrum(Tamed):
         """The limit of a function that is infinite at 0, as the eigenvalues of 0 are approached."""
         backend, xp = self._backend, self._backend.xp
         null_space = self.matrix(backend.cast(self.is_zero, backend.dtype_of(self.values)))
-        is_touched = xp.abs(null_space) > self.rounding(1.0)
-        result = xp.where(
-            is_touched, xp.where(null_space > 0, limit, -limit * xp.ones_like(null_space)), result
-        )
-        return self.loud(result, self.is_negative)
+        is_touched = (xp.abs(null_space) > self.rounding(1.0)) & ~self.is_negative
+        limits = xp.where(null_space > 0, limit, -limit * xp.ones_like(null_space))
+        return xp.where(is_touched, limits, self.loud(result, self.is_negative))
 
     def unless_singular(self, step: Array) -> Array:
         """A bad matrix keeps its step, through which its gradient becomes NaN."""

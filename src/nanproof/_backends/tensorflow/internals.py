@@ -18,6 +18,7 @@ view = _private("tensorflow.python.framework.ops:EagerTensor._numpy")
 is_saving = _private("tensorflow.python.saved_model.save_context:in_save_context")
 _xla_context = _private("tensorflow.python.ops.control_flow_ops:get_enclosing_xla_context")
 _pack_tangents = _private("tensorflow.python.eager.forwardprop_util:pack_tangents")
+xla_svd = _private("tensorflow.compiler.tf2xla.ops.gen_xla_ops:xla_svd")
 
 MISSING = _private.missing()
 

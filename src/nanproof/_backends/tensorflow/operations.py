@@ -11,12 +11,18 @@ from nanproof._backends.tensorflow import internals
 from nanproof._backends.tensorflow import namespace as tensorflow_namespace
 from nanproof._backends.tensorflow.namespace._indexing import take_from_rows
 from nanproof._core.backend import Backend
-from nanproof._core.dtypes import FLOATS, INTEGERS
+from nanproof._core.dtypes import EPS, FLOATS, INTEGERS
 from nanproof._core.host import host_array, refuse
 from nanproof._core.op import Task
 from nanproof._core.typing import Array, ArrayLike, Shape
 
 _MOST_AXES = 8  # that TensorFlow's operations commonly take
+_MOST_SWEEPS = 100
+
+
+def _stops_short(a: Array) -> bool:
+    """Under XLA, TensorFlow's own decompositions stop at an error of 1e-6 in any dtype."""
+    return bool(a.dtype == tf.float64 and internals.is_under_xla() and not internals.MISSING)
 
 
 class TensorFlowOperations(Backend):
@@ -118,6 +124,23 @@ class TensorFlowOperations(Backend):
 
     def max(self, array: Array) -> Array:
         return tf.where(self.length(array) > 0, tf.reduce_max(array, -1, keepdims=True), 0)
+
+    def eigh(self, a: Array) -> tuple[Array, Array]:
+        if not _stops_short(a):
+            return super().eigh(a)
+        # XLA's `eigh` heeds no tolerance. With no eigenvalue below 0, an SVD has the same vectors.
+        shift = tf.norm(a, axis=(-2, -1), keepdims=True) * tf.eye(self.length(a), dtype=a.dtype)
+        vectors = tf.linalg.adjoint(self.svd(a + shift)[2])[..., ::-1]
+        return tf.reduce_sum(vectors * (a @ vectors), -2), vectors
+
+    def svd(self, a: Array) -> tuple[Array, Array, Array]:
+        if not _stops_short(a):
+            return super().svd(a)
+        values, left, right = internals.xla_svd(a, _MOST_SWEEPS, EPS["float64"], "")
+        columns = self.length(a)
+        values, right = tf.reshape(values, tf.shape(a[..., 0, :])), tf.linalg.adjoint(right)
+        square = tf.concat([tf.shape(values), [columns]], 0)
+        return self.reshape_like(left[..., :columns], a), values, tf.reshape(right, square)
 
     def argmax(self, array: Array) -> Array:
         if self.may_be_empty(array):
