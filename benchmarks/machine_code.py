@@ -91,7 +91,7 @@ def estimates(name: str, length: int, dtype: torch.dtype) -> Iterator[tuple[str,
         [torch.zeros(_ROWS, dtype=torch.int64)] if name in ("cross_entropy", "log_prob") else []
     )
     card.install(_launches.append)
-    with nf.checks("off"), mock.patch.object(self_check, "objection", return_value=""):
+    with nf.checks("off"), mock.patch.object(self_check, "objection", return_value=None):
         result = getattr(nf, name)(x, *others, *labels)
         read, is_full = 1 + len(others), result.shape == x.shape
         yield "forward", estimate(_launches, x, read, is_full)

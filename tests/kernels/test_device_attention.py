@@ -18,7 +18,7 @@ def as_on_a_device(request, monkeypatch):
     from nanproof._backends.torch import attention, device_attention
 
     def run(backend, task, arrays):
-        return device_attention.attend(backend, task, arrays), "native", 0
+        return routes.Ran(device_attention.attend(backend, task, arrays), "native")
 
     monkeypatch.setattr(attention, "_on_the_cpu", run)
     if request.param == "by group":

@@ -60,7 +60,7 @@ def test_the_machine_code_is_lean(on_the_card, name, length, passes, ratio):
 def test_on_ampere_blocks_fill_the_card_and_fit_rocm(on_the_card):
     code = """
         card.install(launches.append, capability=80)
-        triton._EMULATED_PROCESSORS, self_check.objection = 132, lambda *_: ""
+        triton._EMULATED_PROCESSORS, self_check.objection = 132, lambda *_: None
         for shape, axis in [((2**19, 256), 0), ((512, 8192), 1), ((2, 2**21), 1)]:
             launches.clear()
             x = torch.empty(shape, requires_grad=True)
@@ -86,9 +86,9 @@ def test_every_binary_that_runs_has_been_checked(on_the_card):
         views = [part.view(8, -1) for part in (x[:8000], x[1:], x[:8192])]
         for y in (*views, x[:600].view(8, 3, 25)):
             nf.softmax(y, 1), nf.sqrt(y)
-        print(len({launch.metadata.hash for launch in launches} - checked), repr(triton.failure))
+        print(len({launch.metadata.hash for launch in launches} - checked), triton.failure)
     """
-    assert on_the_card(code) == ["0 ''"]
+    assert on_the_card(code) == ["0 None"]
 
 
 @pytest.mark.parametrize("dtype", ["bfloat16", exhaustive("float32")])
@@ -119,16 +119,16 @@ def test_a_long_sum_down_a_leading_axis_keeps_its_bound(on_the_card):
     code = """
         card.install(execute)
         x = torch.full((2**14, 16), 0.1)
-        print(float((nf.sum(x, axis=0) / x.double().sum(0) - 1).abs().max()), repr(triton.failure))
+        print(float((nf.sum(x, axis=0) / x.double().sum(0) - 1).abs().max()), triton.failure)
     """
     error, failure = on_the_card(code)[0].split()
-    assert (float(error) < 4 * 2.0**-23, failure) == (True, "''")
+    assert (float(error) < 4 * 2.0**-23, failure) == (True, "None")
 
 
 def test_the_sampler_draws_the_formulas_stream_in_few_launches(on_the_card):
     code = """
         card.install(execute)
-        self_check.objection = lambda *_: ""
+        self_check.objection = lambda *_: None
         by_row = {"top_k": torch.tensor([[0], [1], [7], [290]]), "seed": torch.arange(4)[:, None]}
         by_row["top_p"] = torch.tensor([[0.0], [1.0], [0.61], [0.93]])
         by_row["temperature"] = torch.tensor([[1.0], [0.5], [2.0], [0.0]])

@@ -11,13 +11,13 @@ from nanproof._backends.numpy.backend import NUMPY
 from nanproof._core.backend import Backend
 from nanproof._core.host import refuse
 from nanproof._core.op import Task
-from nanproof._core.typing import Array, ArrayLike, Namespace
+from nanproof._core.typing import ArrayLike, Tensor
 
 
 class _Required:
     """A library's namespace, which says so if it lacks a function."""
 
-    def __init__(self, library: str, xp: Namespace) -> None:
+    def __init__(self, library: str, xp: Any) -> None:
         self._library, self._xp = library, xp
 
     def __getattr__(self, name: str) -> Any:
@@ -30,29 +30,31 @@ class _Required:
 
 
 class ArrayApiBackend(Backend):
-    def __init__(self, xp: Namespace) -> None:
+    xp: Any
+
+    def __init__(self, xp: Any) -> None:
         self.name = xp.__name__.removeprefix("array_api_compat.")
         self._namespace, self.xp = xp, _Required(self.name, xp)
 
-    def namespace(self) -> Namespace:
+    def namespace(self) -> Any:
         return self._namespace
 
-    def evaluate(self, task: Task, arrays: Sequence[ArrayLike]) -> Array:
+    def evaluate(self, task: Task, arrays: Sequence[ArrayLike]) -> Tensor:
         with np.errstate(all="ignore"):
             return super().evaluate(task, arrays)
 
-    def dense(self, name: str, array: Array) -> Array:
+    def dense(self, name: str, array: Tensor) -> Tensor:
         if array_api_compat.is_pydata_sparse_array(array):
             refuse(name, "a sparse array")
         return array
 
-    def from_numpy(self, array: Any, like: Array) -> Array:
+    def from_numpy(self, array: Any, like: Tensor) -> Tensor:
         return self.xp.asarray(array, device=array_api_compat.device(like))
 
-    def arange(self, count: Any, like: Array) -> Array:
+    def arange(self, count: Any, like: Tensor) -> Tensor:
         return self.xp.arange(count, device=array_api_compat.device(like))
 
-    def sum(self, array: Array) -> Array:
+    def sum(self, array: Tensor) -> Tensor:
         # The standard promises no order of summation, so a wide accumulator has to do.
         info = self.xp.__array_namespace_info__()
         if self.dtype_of(array) != "float32" or "float64" not in info.dtypes(
@@ -62,15 +64,15 @@ class ArrayApiBackend(Backend):
         wide = self.xp.sum(array, axis=-1, keepdims=True, dtype=self.xp.float64)
         return self.cast(wide, "float32")
 
-    def scatter_sum(self, array: Array, index: Array, count: int) -> Array:
+    def scatter_sum(self, array: Tensor, index: Tensor, count: int) -> Tensor:
         return self._by_numpy(NUMPY.scatter_sum, array, index, count)
 
-    def scatter_max(self, array: Array, index: Array, count: int) -> Array:
+    def scatter_max(self, array: Tensor, index: Tensor, count: int) -> Tensor:
         return self._by_numpy(NUMPY.scatter_max, array, index, count)
 
     def _by_numpy(
-        self, scatter: Callable[..., Array], array: Array, index: Array, count: int
-    ) -> Array:
+        self, scatter: Callable[..., Tensor], array: Tensor, index: Tensor, count: int
+    ) -> Tensor:
         """The standard has no scatter."""
         on_host = [np.from_dlpack(each, device="cpu") for each in (array, index)]
         return self.from_numpy(scatter(*on_host, count), array)
@@ -79,16 +81,16 @@ class ArrayApiBackend(Backend):
 class DaskBackend(ArrayApiBackend):
     """Dask, which stays lazy, and keeps to the chunks of its input."""
 
-    def cast(self, array: Array, dtype: str) -> Array:
+    def cast(self, array: Tensor, dtype: str) -> Tensor:
         return array.astype(dtype)  # the namespace has no float16
 
-    def max(self, array: Array) -> Array:
+    def max(self, array: Tensor) -> Tensor:
         return self.sum(array) if 0 in array.shape else super().max(array)  # Dask would raise
 
-    def one_at(self, index: Array, like: Array) -> Array:
+    def one_at(self, index: Tensor, like: Tensor) -> Tensor:
         return self.xp.equal(self.xp.arange(like.shape[-1], chunks=like.chunks[-1:]), index)
 
-    def take(self, array: Array, indices: Array) -> Array:
+    def take(self, array: Tensor, indices: Tensor) -> Tensor:
         from dask.array import blockwise
 
         batch = tuple(range(array.ndim - 1))
@@ -102,12 +104,12 @@ class DaskBackend(ArrayApiBackend):
             dtype=array.dtype,
         )
 
-    def gather(self, array: Array, index: Array) -> Array:
+    def gather(self, array: Tensor, index: Tensor) -> Tensor:
         return self.take(array, self.xp.broadcast_to(index, (*array.shape[:-1], *index.shape)))
 
     def _by_numpy(
-        self, scatter: Callable[..., Array], array: Array, index: Array, count: int
-    ) -> Array:
+        self, scatter: Callable[..., Tensor], array: Tensor, index: Tensor, count: int
+    ) -> Tensor:
         from dask.array import blockwise
 
         batch = tuple(range(array.ndim - 1))
@@ -115,22 +117,22 @@ class DaskBackend(ArrayApiBackend):
         options = {"new_axes": {-2: count}, "concatenate": True, "dtype": array.dtype}
         return blockwise(scatter, (*batch, -2), *pairs, **options)
 
-    def eigh(self, a: Array) -> tuple[Array, Array]:
+    def eigh(self, a: Tensor) -> tuple[Tensor, Tensor]:
         values, vectors = _by_matrix(NUMPY.eigh, "(n,n)->(n),(n,n)", a)
         return values, vectors
 
-    def svd(self, a: Array) -> tuple[Array, Array, Array]:
+    def svd(self, a: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         left, values, right = _by_matrix(NUMPY.svd, "(m,n)->(m,n),(n),(n,n)", a)
         return left, values, right
 
-    def determinant(self, a: Array) -> Array:
+    def determinant(self, a: Tensor) -> Tensor:
         return _by_matrix(NUMPY.determinant, "(n,n)->()", a)
 
-    def truth(self, flag: Array) -> bool | None:
+    def truth(self, flag: Tensor) -> bool | None:
         return None
 
 
-def _by_matrix(function: Callable[[Array], Any], signature: str, a: Array) -> Any:
+def _by_matrix(function: Callable[[Tensor], Any], signature: str, a: Tensor) -> Any:
     from dask.array import apply_gufunc
 
     return apply_gufunc(function, signature, a.rechunk({-2: -1, -1: -1}))

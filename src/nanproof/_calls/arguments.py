@@ -9,13 +9,13 @@ from typing import Any
 import numpy as np
 
 from nanproof._backends.numpy.backend import NUMPY
+from nanproof._calls.axis_labels import check_labels, labelled_types
 from nanproof._calls.dispatch import backend_of, common_backend
-from nanproof._calls.labels import check_labels, labelled_types
 from nanproof._calls.late_shapes import Findings, LateShape
 from nanproof._core.backend import Backend, is_python_number
 from nanproof._core.dtypes import FLOATS, INTEGERS, LARGEST, promote, working
 from nanproof._core.host import host_array, refuse
-from nanproof._core.typing import Array, ArrayLike, Axis, Shape
+from nanproof._core.typing import Array, ArrayLike, Axis, Shape, Tensor
 
 _NUMBERS = (float, int, np.floating, np.integer)
 # The options that are numbers, each with the value at which it does nothing.
@@ -32,7 +32,7 @@ class Arguments:
         self._given = {**operands, **options}
         check_labels(self._given)
         self.backend, self._native = common_backend(self._given)
-        self._like = None
+        self._like: Tensor = None
         for name, value in self._native.items():
             self._native[name] = array = self.backend.dense(name, value)
             # A 0-d array may lie on the host while the others do not.
@@ -104,12 +104,16 @@ class Arguments:
         """Whether an argument is numbers, a list or a NumPy array, that can be looked at."""
         return name not in self._native and not self.backend.is_tracing_host_data()
 
+    def on_host(self, name: str) -> Tensor:
+        """An argument that `is_on_host`, as a NumPy array."""
+        return host_array(name, self._given[name])
+
     def form(self, name: str) -> tuple[Shape | None, str]:
         """An argument's shape and dtype, without putting host data on the device."""
         if not self.is_on_host(name):
             array = self.array(name)
             return self.backend.shape(array), self.backend.dtype_of(array)
-        host = host_array(name, self._given[name])
+        host = self.on_host(name)
         return host.shape, NUMPY.dtype_of(host)
 
     def floats(self, name: str) -> Array:
@@ -198,7 +202,7 @@ class Arguments:
             raise ValueError(f"`{name}` has shape {shape}; it must be a number or a 0-d array.")
         return array
 
-    def temperature(self, shape: Shape | None, axes: tuple[int, ...] | None) -> Array | None:
+    def temperature(self, shape: Shape | None, axes: tuple[int, ...] | None) -> ArrayLike:
         """The `temperature` option; None where it is the number 1."""
         given = self._given["temperature"]
         if is_number(given):

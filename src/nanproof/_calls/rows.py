@@ -8,7 +8,7 @@ from nanproof._calls.arguments import Arguments, check_axes, plain_operands, pla
 from nanproof._core.backend import Backend, is_python_number
 from nanproof._core.dtypes import working
 from nanproof._core.op import Op, Task
-from nanproof._core.typing import Array, ArrayLike, ArrayT, Axis, MixedInput
+from nanproof._core.typing import Array, ArrayLike, ArrayT, Axis, MixedInput, Tensor
 
 
 def elementwise(op: Op, **operands: MixedInput[ArrayT]) -> ArrayT:
@@ -70,7 +70,7 @@ def map_rows(
     axes: tuple[int, ...] | None,
     *,
     keepdims: bool = False,
-) -> Array:
+) -> Tensor:
     """Run an op along `axes` of the first array, to which the others broadcast; None means all."""
     reduces = op.kind == "reduction"
     if axes is not None and len(axes) == 1:

@@ -3,15 +3,14 @@
 import math
 from typing import Any
 
-from nanproof._backends.numpy.backend import NUMPY
 from nanproof._calls import late_shapes
-from nanproof._calls.arguments import Arguments, check_axis, check_integer, check_real, same_shape
+from nanproof._calls.arguments import Arguments, check_axis, check_integer, same_shape
 from nanproof._calls.checks import Fault, checked
+from nanproof._calls.indices import read_indices
 from nanproof._core.backend import Backend
-from nanproof._core.dtypes import FLOATS, INTEGERS, working
-from nanproof._core.host import host_array
+from nanproof._core.dtypes import INTEGERS
 from nanproof._core.op import Op, Task
-from nanproof._core.typing import Array, ArrayLike, ArrayT, Input
+from nanproof._core.typing import Array, ArrayLike, ArrayT, Input, Tensor
 from nanproof._formulas.segments import Renumbering, is_past
 
 # Stands for an id that is fractional or huge, and so is past every segment.
@@ -34,8 +33,7 @@ def over_segments(
         raise ValueError("`x` is 0-d; it needs an axis for `segment_ids` to divide.")
     axis = check_axis(axis, shape)
     scores = given.checked_when_run(scores, late_shapes.of_segments, axis)
-    own, dtype = given.form("segment_ids")
-    check_real("segment_ids", dtype)
+    own = given.form("segment_ids")[0]
     wanted = (None if shape is None else shape[axis],)
     if own is not None and not same_shape(own, wanted):
         raise ValueError(
@@ -43,12 +41,7 @@ def over_segments(
             f"{shape}, along `axis`: shape {wanted}."
         )
 
-    # Ids on the host are read there, which needs no float64 on the device, nor a wait for it.
-    reader = NUMPY if given.is_on_host("segment_ids") else backend
-    shown = (
-        host_array("segment_ids", segment_ids) if reader is NUMPY else given.array("segment_ids")
-    )
-    ids = _as_ids(reader, shown)
+    reader, shown, ids = read_indices(given, "segment_ids", _PAST)
     mask, by_entry = given.mask(shape), (-1, *[1] * (-axis - 1))
 
     def placed(ids: Array) -> Array:
@@ -56,10 +49,12 @@ def over_segments(
             ids = backend.from_host("segment_ids", ids, None, scores)
         return xp.reshape(ids, by_entry)
 
-    def run(ids: Array, count: Any) -> Array:
+    def run(ids: Array, count: Any) -> Tensor:
         task = Task(op, given.dtype, axis, options=(count,), width=count)
         return backend.run(task, [scores, mask, ids])
 
+    # Ids of one width share their kernels.
+    ids = reader.cast(ids, reader.index_dtype())
     index = placed(ids)
     if num_segments is not None:
         count = _count(given, num_segments)
@@ -99,18 +94,6 @@ def _is_sparse(count: Any, length: int | None) -> bool:
     if length is not None and not isinstance(length, int):  # an exporter's symbol has no order
         return False
     return length != 0 and (not isinstance(count, int) or count > 4 * (length or 0) + 1024)
-
-
-def _as_ids(backend: Backend, ids: Array) -> Array:
-    xp, dtype, wide = backend.xp, backend.dtype_of(ids), backend.index_dtype()
-    if dtype in FLOATS:
-        ids = backend.cast(backend.stop_gradient(ids), working(dtype))
-        whole = xp.equal(xp.floor(ids), ids) & (ids < 2.0**31)
-        index = backend.cast(xp.where(whole & (ids >= 0), ids, -1.0), wide)
-        return xp.where(whole, index, _PAST)
-    index = backend.cast(ids, wide)
-    # A huge unsigned one wraps around in the cast.
-    return xp.where(index < 0, _PAST, index) if dtype.startswith("uint") else index
 
 
 def _inferred(backend: Backend, ids: Array) -> int:

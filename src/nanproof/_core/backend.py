@@ -9,7 +9,7 @@ from nanproof._core.dtypes import FLOATS, HALF_OVERFLOW, working
 from nanproof._core.host import host_array, refuse
 from nanproof._core.op import Op, Task
 from nanproof._core.routes import FastRoute, choose
-from nanproof._core.typing import Array, ArrayLike, Namespace, Shape
+from nanproof._core.typing import Array, ArrayLike, Namespace, Shape, Tensor
 
 
 def is_python_number(value: object) -> bool:
@@ -79,20 +79,20 @@ class Backend:
         """One of the framework's own arrays, fit to combine with `like`."""
         return array
 
-    def finish(self, result: Array) -> Array:
+    def finish(self, result: Array) -> Tensor:
         """A result as the user gets it."""
         return result
 
     # Running a task
 
-    def run(self, task: Task, arrays: Sequence[ArrayLike]) -> Array:
+    def run(self, task: Task, arrays: Sequence[ArrayLike]) -> Tensor:
         """Run a task by the fastest route that obeys the rules."""
         return choose("forward", self.routes, type(self).evaluate, self, task, arrays)
 
-    def evaluate(self, task: Task, arrays: Sequence[ArrayLike]) -> Array:
+    def evaluate(self, task: Task, arrays: Sequence[ArrayLike]) -> Tensor:
         """Run a task's formula as plain array operations."""
         operands = [self.operand(task, array, arrays[0]) for array in arrays]
-        result = self.apply(task.op, *operands, *task.options)
+        result: Tensor = self.apply(task.op, *operands, *task.options)
         if isinstance(result, tuple):
             return tuple(self.narrow(part, task.dtype) for part in result)
         if task.squeeze:
@@ -101,7 +101,7 @@ class Backend:
             result = self.contiguous(self.move_axis(result, -1, task.axis or -1))
         return self.narrow(result, task.dtype)
 
-    def operand(self, task: Task, array: ArrayLike, first: Array) -> Array | None:
+    def operand(self, task: Task, array: ArrayLike, first: Array) -> Tensor:
         """One of a task's arrays as its formula takes it."""
         if array is None:
             return None
@@ -125,9 +125,10 @@ class Backend:
 
     def apply(self, op: Op, *arguments: Any) -> Array:
         """An op as one step of a formula. A backend may use one of the op's other forms."""
-        return op.formula(self, *arguments)
+        result: Array = op.formula(self, *arguments)
+        return result
 
-    def narrow(self, result: Array, dtype: str) -> Array:
+    def narrow(self, result: Tensor, dtype: str) -> Tensor:
         """A result in its own dtype. What overflows in the cast passes no gradient back."""
         if dtype not in HALF_OVERFLOW or self.dtype_of(result) not in FLOATS:
             return result
@@ -312,7 +313,8 @@ class Backend:
 
     def is_index(self, index: Array, like: Array) -> Array:
         """True where `index` is in range for the rows of `like`."""
-        return (index >= 0) & (index < self.length(like))
+        length: int = self.length(like)
+        return (index >= 0) & (index < length)
 
     def look_up(self, table: Array, index: Array) -> Array:
         """The entries of one row that all rows share, at indices in range or else 0."""
@@ -341,7 +343,8 @@ class Backend:
         return left, values, right
 
     def determinant(self, a: Array) -> Array:
-        return self.xp.linalg.det(a)
+        volume: Array = self.xp.linalg.det(a)
+        return volume
 
     # Segments. One `index`, which is in range, serves every row.
 

@@ -10,7 +10,9 @@ import functools
 import math
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from enum import IntEnum
-from typing import Any, Literal, NamedTuple, TypeAlias
+from typing import Any, Literal, NamedTuple, TypeAlias, TypeVar
+
+from nanproof._core.typing import Array
 
 # An "int" has 32 bits, and a "long" 64.
 Kind: TypeAlias = Literal["float", "bool", "int", "long"]
@@ -101,6 +103,9 @@ class Node:
     def __bool__(self) -> bool:
         raise TypeError("A formula cannot branch on its arrays; select with `where`.")
 
+
+#: For a formula that closed forms share. Its namespace is a backend's, or this module.
+ArrayOrNode = TypeVar("ArrayOrNode", Array, Node)
 
 POSITION = Node("position", "int", Level.ENTRY)
 LENGTH = Node("length", "long", Level.ARRAY)

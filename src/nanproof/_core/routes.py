@@ -12,9 +12,23 @@ from nanproof._core.op import Task
 
 Direction: TypeAlias = Literal["forward", "backward"]
 
-# A fast route returns its result, its name and its number of kernel launches; or else why it does
-# not serve, which is "" if it was never meant to. One that leaves the choice for later has no name.
-Outcome: TypeAlias = tuple[Any, str, int] | str
+
+class Ran(NamedTuple):
+    """A fast route's result. A route that leaves the choice for later has no name."""
+
+    result: Any
+    name: str
+    launches: int = 0
+
+
+class Refusal(NamedTuple):
+    """Why a fast route cannot serve a task that it is meant for."""
+
+    reason: str
+
+
+# None comes from a route that was never meant for the task.
+Outcome: TypeAlias = Ran | Refusal | None
 FastRoute: TypeAlias = Callable[..., Outcome]
 
 _SETTINGS = ("on", "off", "portable", "triton", "emulated")
@@ -29,7 +43,7 @@ class Route(NamedTuple):
         The step. Most functions are a single step of their own name.
     direction : {"forward", "backward"}
     name : {"kernel", "triton", "portable", "graph", "chunked", "native", "formula"}
-        A fused CPU kernel, a Triton kernel, lean torch operations, a lean TensorFlow graph, an
+        A fused CPU kernel, a Triton kernel, torch operations on blocks, a TensorFlow graph, an
         output layer in chunks, the framework's own fused operation, or plain array operations.
     reason : str
         Why no faster route was taken, or why `nanproof.torch` left the call to torch; else empty.
@@ -69,11 +83,11 @@ def choose(
     if not reason:
         for route in routes:
             outcome = route(context, task, *arguments)
-            if not isinstance(outcome, str):
-                result, name, launches = outcome
-                note(task.op.name, direction, name, reason, launches)
-                return result
-            reason = reason or outcome
+            if isinstance(outcome, Ran):
+                note(task.op.name, direction, outcome.name, reason, outcome.launches)
+                return outcome.result
+            if outcome is not None:
+                reason = reason or outcome.reason
     note(task.op.name, direction, "formula", reason or "it has no faster route here", 0)
     return formula(context, task, *arguments)
 
@@ -81,7 +95,7 @@ def choose(
 def native(backend: Any, task: Task, arrays: Sequence[Any]) -> Outcome:
     """The route to the framework's own operation, if the op declares one and the backend has it."""
     route = task.op.native and task.op.native(backend)
-    return route(backend, task, arrays) if route else ""
+    return route(backend, task, arrays) if route else None
 
 
 def note(operation: str, direction: Direction, name: str, reason: str, launches: int) -> None:
@@ -150,10 +164,10 @@ def suspended() -> Iterator[None]:
 _warned: set[str] = set()
 
 
-def give_up(what: str, cause: object) -> str:
-    """Warn, once for each `what`, that a fast route is broken here. Returns the reason."""
+def give_up(what: str, cause: object) -> Refusal:
+    """Warn, once for each `what`, that a fast route is broken here."""
     reason = f"{what}: {cause}"
     if what not in _warned:
         _warned.add(what)
         warnings.warn(f"nanproof takes a slower route, because {reason}", stacklevel=2)
-    return reason
+    return Refusal(reason)

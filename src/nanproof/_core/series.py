@@ -2,7 +2,8 @@
 
 import math
 from collections.abc import Sequence
-from typing import Any
+
+from nanproof._core.graph import ArrayOrNode
 
 EXP_REMAINDER = {
     dtype: tuple(1 / math.factorial(k) for k in range(2, last + 1))
@@ -18,30 +19,30 @@ _ATANH = {
 }
 
 
-def polynomial(x: Any, coefficients: Sequence[float]) -> Any:
+def polynomial(x: ArrayOrNode, coefficients: Sequence[float]) -> ArrayOrNode:
     """Horner's rule, with the constant term first."""
-    result = coefficients[-1]
-    for coefficient in coefficients[-2::-1]:
+    result = coefficients[-1] * x + coefficients[-2]
+    for coefficient in coefficients[-3::-1]:
         result = result * x + coefficient
     return result
 
 
-def exp_remainder(x: Any, dtype: str) -> Any:
+def exp_remainder(x: ArrayOrNode, dtype: str) -> ArrayOrNode:
     """`exp(x) - 1 - x` for `|x| <= 1`, to the precision of `dtype`."""
     return x * x * polynomial(x, EXP_REMAINDER[dtype])
 
 
-def cosh_remainder(x: Any, dtype: str) -> Any:
+def cosh_remainder(x: ArrayOrNode, dtype: str) -> ArrayOrNode:
     """`cosh(x) - 1` for `|x| <= 1`, to the precision of `dtype`."""
     return x * x * polynomial(x * x, EXP_REMAINDER[dtype][::2])
 
 
-def atan_near_zero(x: Any, dtype: str) -> Any:
+def atan_near_zero(x: ArrayOrNode, dtype: str) -> ArrayOrNode:
     """`atan(x)` for `|x| <= tan(pi / 8)`, to the precision of `dtype`."""
     return x * polynomial(x * x, ATAN[dtype])
 
 
-def log1p_up_to_one(x: Any, dtype: str) -> Any:
+def log1p_up_to_one(x: ArrayOrNode, dtype: str) -> ArrayOrNode:
     """`log(1 + x)` for `0 <= x <= 1`, as `2 atanh(s)`. `2 s = x - s x` keeps `x` exact."""
     s = x / (2.0 + x)
     square = s * s

@@ -6,10 +6,13 @@ from typing import TYPE_CHECKING, Any, Protocol, TypeAlias, TypeVar
 import numpy as np
 from numpy.typing import NDArray
 
-# Inside the library, no static type covers the arrays of four frameworks.
-Array: TypeAlias = Any
+from nanproof._core.arrays import Array as Array
+from nanproof._core.arrays import Namespace as Namespace
+
+# One framework's own array, in the code that is written for it.
+Tensor: TypeAlias = Any
+# Whatever a user may pass.
 ArrayLike: TypeAlias = Any
-Namespace: TypeAlias = Any
 
 
 class Shaped(Protocol):

@@ -11,7 +11,7 @@ from typing import Protocol
 from nanproof._core.backend import Backend
 from nanproof._core.dtypes import LOWEST_EXPONENT, SMALLEST_NORMAL
 from nanproof._core.typing import Array
-from nanproof._formulas.guards import relative_change, zero_unless_nan
+from nanproof._formulas.guards import masked, relative_change, zero_unless_nan
 from nanproof._formulas.overflow import alarm, nan_where
 
 
@@ -124,9 +124,6 @@ class Categorical:
             shifted = shifted / (1.0 + relative_change(backend, self._temperature))
         return shifted, dead
 
-    def _masked(self, result: Array, fill: float) -> Array:
-        return result if self._mask is None else self._backend.xp.where(self._mask, result, fill)
-
     def _dead_log_prob(self) -> Array:
         return self._backend.stop_gradient(self.totals.log_total) - math.inf
 
@@ -155,12 +152,13 @@ class Categorical:
         xp, totals = self._backend.xp, self.totals
         live = xp.where(self._is_top, totals.top_prob(), self._weights / totals.total)
         nothing = zero_unless_nan(self._backend, totals.total)
-        return self._masked(xp.where(self._weightless, nothing, live), 0.0)
+        return masked(self._backend, xp.where(self._weightless, nothing, live), self._mask)
 
     def log_probs(self) -> Array:
         xp, totals = self._backend.xp, self.totals
         live = xp.where(self._is_top, 0.0 - totals.top_nll(), self.shifted - totals.log_total)
-        return self._masked(xp.where(self.dead, self._dead_log_prob(), live), -math.inf)
+        logs = xp.where(self.dead, self._dead_log_prob(), live)
+        return masked(self._backend, logs, self._mask, -math.inf)
 
     def nll_at(self, index: Array) -> Array:
         """`-log_probs` at one class of each row, without making the others."""

@@ -2,9 +2,11 @@
 
 import math
 
+from nanproof._core import graph
 from nanproof._core.dtypes import LARGEST, SMALLEST_NORMAL
 from nanproof._core.graph import ClosedForm, Node, isinf, lift, row_max, row_sum, sqrt, where
 from nanproof._formulas.closed_forms import Option, masked
+from nanproof._formulas.moments import LARGEST_UNSCALED, scale_for_squares
 
 
 def norm(dtype: str, x: Node) -> ClosedForm:
@@ -32,11 +34,10 @@ def standardize(dtype: str, x: Node, mask: Option, eps: Option, correction: Node
     infinite, share = peak.equals(math.inf), 1.0 / where(count > 0.0, count, 1.0)
     eps = lift(0.0) if eps is None else where((eps >= 0.0) & (eps < math.inf), eps, math.nan)
     size = where(sqrt(eps) > peak, sqrt(eps), peak)
-    scale = where(size > 2.0**44, 2.0**-44, where(size < 2.0**-20, 2.0**64, 1.0))
-    scale = where(infinite, 0.0, scale)
+    scale = where(infinite, 0.0, scale_for_squares(graph, size, lift(1.0)))
 
     # A sum that has overflowed gives way to one that has lost only what is too small to matter.
-    plain, shrunk = (row_sum(masked(mask, terms, 0.0)) for terms in (x, x * 2.0**-44))
+    plain, shrunk = (row_sum(masked(mask, terms, 0.0)) for terms in (x, x * (1 / LARGEST_UNSCALED)))
     mean = where(abs(plain) < math.inf, plain * share * scale, shrunk * share)
     mean = where(flat, high * scale, mean)
     mean = where(infinite, where(flat, where(high > 0.0, 1.0, -1.0), 0.0), mean)

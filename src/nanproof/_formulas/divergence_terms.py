@@ -4,22 +4,27 @@ Summed as they are defined, the terms cancel when the rows are close. Adding `su
 0, makes each `p * (exp(d) - 1 - d)`, with `d = log(q / p)`, and none of those is negative.
 """
 
+from typing import Any, Generic
+
+from nanproof._core.graph import ArrayOrNode
 from nanproof._core.series import EXP_REMAINDER, exp_remainder, polynomial
-from nanproof._core.typing import Array, Namespace
 
 # Keeps the terms of a sum that is just in the normal range from being flushed to 0.
 MAGNIFIED = 2.0**16
 
 
-def kl_terms(xp: Namespace, dtype: str, p: Array, q: Array, d: Array, known: Array) -> Array:
+def kl_terms(
+    xp: Any, dtype: str, p: ArrayOrNode, q: ArrayOrNode, d: ArrayOrNode, known: ArrayOrNode
+) -> ArrayOrNode:
     """Where `d` is not `known`, it is 0 or `p` is."""
     small = known & (abs(d) <= 1)
     near = xp.where(small, d, 0.0)
     series = p * near * near * polynomial(near, EXP_REMAINDER[dtype])
-    return xp.where(small, series, q - p * (1.0 + d))
+    terms: ArrayOrNode = xp.where(small, series, q - p * (1.0 + d))
+    return terms
 
 
-class Mixture:
+class Mixture(Generic[ArrayOrNode]):
     """`m`, a weighted mean of `p` and `q`, where `d` is known in the classes that `both` have.
 
     Attributes
@@ -30,12 +35,12 @@ class Mixture:
 
     def __init__(
         self,
-        xp: Namespace,
+        xp: Any,
         dtype: str,
-        probs: tuple[Array, Array],
-        d: Array,
-        both: Array,
-        shares: tuple[Array, Array],
+        probs: tuple[ArrayOrNode, ArrayOrNode],
+        d: ArrayOrNode,
+        both: ArrayOrNode,
+        shares: tuple[ArrayOrNode, ArrayOrNode],
     ) -> None:
         (p, q), (p_share, q_share) = probs, shares
         p_leads = (both & (d < 0)) | (~both & (q < p))
@@ -50,7 +55,7 @@ class Mixture:
         self.logs = xp.where(p_leads, lead, lead - drop), xp.where(p_leads, lead - drop, lead)
         p, q = p * MAGNIFIED, q * MAGNIFIED
         m = p_share * p + q_share * q
-        self.terms = (
+        self.terms: tuple[ArrayOrNode, ArrayOrNode] = (
             kl_terms(xp, dtype, p, m, self.logs[0], both | p_leads),
             kl_terms(xp, dtype, q, m, self.logs[1], both | ~p_leads),
         )

@@ -10,7 +10,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from nanproof._core.dtypes import HALF_OVERFLOW, SMALLEST_NORMAL, working
-from nanproof._core.typing import Array
+from nanproof._core.typing import Tensor
 
 inf = math.inf
 
@@ -18,10 +18,10 @@ inf = math.inf
 class Totals(NamedTuple):
     """What the forward pass finds of each row."""
 
-    peak: Array
-    top: Array  # where the peak first stands
-    rest: Array  # the sum of the other weights; NaN in a NaN row
-    mean: Array | None = None  # of the shifted logits
+    peak: Tensor
+    top: Tensor  # where the peak first stands
+    rest: Tensor  # the sum of the other weights; NaN in a NaN row
+    mean: Tensor | None = None  # of the shifted logits
 
 
 class LeanForm:
@@ -30,7 +30,7 @@ class LeanForm:
     # Whether a row that holds `+inf` is NaN. If not, only its gradient is.
     strict = False
 
-    def __init__(self, arrays: Sequence[Array], dtype: str, totals: Totals | None = None) -> None:
+    def __init__(self, arrays: Sequence[Tensor], dtype: str, totals: Totals | None = None) -> None:
         import torch
 
         self._torch, self._dtype, self._wide = torch, dtype, getattr(torch, working(dtype))
@@ -40,13 +40,13 @@ class LeanForm:
         if self._temperature is not None:
             self._cold = self._temperature < SMALLEST_NORMAL[working(dtype)]
 
-    def value(self, out: Array) -> Totals:
+    def value(self, out: Tensor) -> Totals:
         raise NotImplementedError
 
-    def gradient(self, incoming: Array, out: Array) -> None:
+    def gradient(self, incoming: Tensor, out: Tensor) -> None:
         raise NotImplementedError
 
-    def _shifted(self, room: Array | None = None) -> Array:
+    def _shifted(self, room: Tensor | None = None) -> Tensor:
         """`(logits - peak) / temperature`, in `room` if that can hold it. A NaN row gives zeros."""
         x = self._logits if self._mask is None else self._logits.where(self._mask, -inf)
         self._peak, self._top = (self._totals or x.max(-1, keepdim=True))[:2]
@@ -63,28 +63,28 @@ class LeanForm:
         divisor = (self._temperature.masked_fill(self._cold, 0) * before).masked_fill_(unshifted, 1)
         return gap.div_(divisor).nan_to_num_(0, inf, -inf)
 
-    def _without_top(self, terms: Array) -> tuple[Array, Array]:
+    def _without_top(self, terms: Tensor) -> tuple[Tensor, Tensor]:
         """Each row's term at the top, and the sum of the others."""
         at_top = terms.gather(-1, self._top)
         others = terms.scatter_(-1, self._top, 0.0).sum(-1, keepdim=True)
         terms.scatter_(-1, self._top, at_top)
         return at_top, others
 
-    def _add_up(self, weights: Array) -> Totals:
+    def _add_up(self, weights: Tensor) -> Totals:
         spoilt = ~(self._peak < inf) if self.strict else self._peak.isnan()
         if self._temperature is not None:
             spoilt = spoilt | ~((self._temperature >= 0) & (self._temperature < inf))
         rest = self._without_top(weights)[1].masked_fill_(spoilt, math.nan)
         return Totals(self._peak, self._top, rest)
 
-    def _write(self, result: Array, out: Array, masked: float) -> None:
+    def _write(self, result: Tensor, out: Tensor, masked: float) -> None:
         """Excluded entries keep their value even in a NaN row."""
         if self._mask is not None:
             result.masked_fill_(~self._mask, masked)
         if result is not out:
             out.copy_(result)
 
-    def _still(self, shifted: Array, stopped: Array | None = None) -> Array:
+    def _still(self, shifted: Tensor, stopped: Tensor | None = None) -> Tensor:
         """True at the dead classes, and throughout the rows that pass no gradient."""
         frozen = (
             self._peak.isinf() if self._temperature is None else self._peak.isinf() | self._cold
@@ -93,7 +93,7 @@ class LeanForm:
         frozen = frozen if stopped is None else frozen | stopped
         return shifted <= self._torch.full_like(self._peak, -inf).masked_fill_(frozen, inf)
 
-    def _finish(self, of_shifted: Array, still: Array, out: Array) -> None:
+    def _finish(self, of_shifted: Tensor, still: Tensor, out: Tensor) -> None:
         if self._temperature is not None:
             of_shifted.div_(self._temperature)
         of_shifted.masked_fill_(still, 0)
@@ -101,20 +101,20 @@ class LeanForm:
             out.copy_(of_shifted)
 
     @functools.cached_property
-    def _rest(self) -> Array:
+    def _rest(self) -> Tensor:
         """For the gradient, which is NaN in an overflowed row."""
         assert self._totals is not None
         return self._totals.rest.masked_fill(self._totals.peak == inf, math.nan)
 
 
 class Softmax(LeanForm):
-    def value(self, out: Array) -> Totals:
+    def value(self, out: Tensor) -> Totals:
         weights = self._shifted(out).exp_()
         totals = self._add_up(weights)
         self._write(weights.div_(1 + totals.rest), out, 0)
         return totals
 
-    def gradient(self, incoming: Array, out: Array) -> None:
+    def gradient(self, incoming: Tensor, out: Tensor) -> None:
         shifted, total = self._shifted(out), 1 + self._rest
         still, weights = self._still(shifted), shifted.exp_()
         g = incoming.to(self._wide, copy=True).masked_fill_(weights == 0, 0)
@@ -126,13 +126,13 @@ class Softmax(LeanForm):
 
 
 class LogSoftmax(LeanForm):
-    def value(self, out: Array) -> Totals:
+    def value(self, out: Tensor) -> Totals:
         shifted = self._shifted(out)
         totals = self._add_up(shifted.exp())
         self._write(shifted.sub_(totals.rest.log1p()), out, -inf)
         return totals
 
-    def gradient(self, incoming: Array, out: Array) -> None:
+    def gradient(self, incoming: Tensor, out: Tensor) -> None:
         shifted, total = self._shifted(out), 1 + self._rest
         still = infinite = self._still(shifted)
         if self._dtype in HALF_OVERFLOW:
@@ -153,12 +153,12 @@ class StrictLogSoftmax(LogSoftmax):
 
 
 class LogSumExp(LeanForm):
-    def value(self, out: Array) -> Totals:
+    def value(self, out: Tensor) -> Totals:
         totals = self._add_up(self._shifted().exp_())
         out.copy_(totals.peak + totals.rest.log1p())
         return totals
 
-    def gradient(self, incoming: Array, out: Array) -> None:
+    def gradient(self, incoming: Tensor, out: Tensor) -> None:
         shifted = self._shifted(out)
         value = self._peak + self._rest.log1p()
         still = self._still(shifted, value.abs() >= HALF_OVERFLOW.get(self._dtype, inf))
@@ -166,7 +166,7 @@ class LogSumExp(LeanForm):
 
 
 class Entropy(LeanForm):
-    def value(self, out: Array) -> Totals:
+    def value(self, out: Tensor) -> Totals:
         shifted = self._shifted()
         weights = shifted.exp()
         totals = self._add_up(weights)
@@ -174,7 +174,7 @@ class Entropy(LeanForm):
         out.copy_(totals.rest.log1p() - mean)
         return totals._replace(mean=mean)
 
-    def gradient(self, incoming: Array, out: Array) -> None:
+    def gradient(self, incoming: Tensor, out: Tensor) -> None:
         assert self._totals is not None
         shifted = self._shifted(out)
         still, weights = self._still(shifted), shifted.exp()
@@ -187,17 +187,17 @@ class Entropy(LeanForm):
 class NllOfClass(LeanForm):
     strict = True
 
-    def _nll(self, at_target: Array, rest: Array) -> Array:
+    def _nll(self, at_target: Tensor, rest: Tensor) -> Tensor:
         return (rest.log1p() - at_target).masked_fill_(~self._options[2], inf)
 
-    def value(self, out: Array) -> Totals:
+    def value(self, out: Tensor) -> Totals:
         shifted = self._shifted()
         at_target = shifted.gather(-1, self._options[1].long())
         totals = self._add_up(shifted.exp_())
         out.copy_(self._nll(at_target, totals.rest))
         return totals
 
-    def gradient(self, incoming: Array, out: Array) -> None:
+    def gradient(self, incoming: Tensor, out: Tensor) -> None:
         shifted, index, total = self._shifted(out), self._options[1].long(), 1 + self._rest
         at_target = shifted.gather(-1, index)
         still = self._still(shifted, self._nll(at_target, self._rest).isinf())

@@ -1,15 +1,25 @@
 """Sums, means and deviations of rows, with no overflow or underflow on the way."""
 
 import math
+from typing import Any
 
 from nanproof._core.backend import Backend
 from nanproof._core.dtypes import SMALLEST_NORMAL
+from nanproof._core.graph import ArrayOrNode
 from nanproof._core.typing import Array
 from nanproof._formulas.guards import is_zero, larger, masked, nan_if_bad, with_value, within_range
 from nanproof._formulas.overflow import alarm
 
 # Leaves room to add up any row.
 _HEADROOM = 2.0**40
+LARGEST_UNSCALED = 2.0**44
+
+
+def scale_for_squares(xp: Any, size: ArrayOrNode, one: ArrayOrNode) -> ArrayOrNode:
+    """A power of two that brings a row of this size to where its squares can be summed."""
+    raised = xp.where(size < 2.0**-20, 2.0**64, one)
+    scale: ArrayOrNode = xp.where(size > LARGEST_UNSCALED, 1 / LARGEST_UNSCALED, raised)
+    return scale
 
 
 def count_kept(backend: Backend, x: Array, mask: Array | None) -> Array:
@@ -62,9 +72,7 @@ class Extent:
         self.infinite = xp.isinf(self.peak)
         root = None if self._eps is None else xp.sqrt(backend.stop_gradient(self._eps))
         size = self.peak if root is None else larger(backend, self.peak, root)
-        self.scale = xp.where(
-            size > 2.0**44, 2.0**-44, xp.where(size < 2.0**-20, 2.0**64, xp.ones_like(size))
-        )
+        self.scale = scale_for_squares(xp, size, xp.ones_like(size))
         self.floor = None if root is None else root * self.scale
         self._kept = kept = masked(backend, x, mask)
         finite = kept * xp.where(self.infinite, 0.0, self.scale)
@@ -118,7 +126,7 @@ class Deviations(Extent):
         super().__init__(backend, x, mask, eps)
         xp, count = backend.xp, at_least_one(backend, self.count)
         self.flat = ~(self.high > self.low)
-        mean = constant_sum(backend, masked(backend, x, mask), count)
+        mean = constant_sum(backend, self._kept, count)
         mean = xp.where(self.flat & (self.count > 0), self.high, mean)
         limit = xp.where(self.flat, backend.sign(self.high), 0.0)
         rows = masked(backend, self.rows - xp.where(self.infinite, limit, mean * self.scale), mask)

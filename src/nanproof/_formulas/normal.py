@@ -67,7 +67,7 @@ def _mean_density(backend: Backend, u: Array, v: Array) -> Array:
 
     It is the sum of `He_n(m) h**n / (n + 1)!` over the even Hermite polynomials.
     """
-    even, odd, total = u * u - v, u, 0.0
+    even, odd, total = u * u - v, u, backend.xp.zeros_like(u)
     for n in range(2, 2 * _HERMITE_TERMS[backend.dtype_of(u)] + 1, 2):
         total = total + even * (1 / math.factorial(n + 1))
         odd = u * even - n * v * odd

@@ -23,7 +23,8 @@ class _Sums(NamedTuple):
     excess: Array
 
 
-_NOTHING = _Sums(-math.inf, 0.0)
+# The fields of a sum of no entries.
+_NOTHING = -math.inf, 0.0
 
 
 def log_prefix_sums(backend: Backend, x: Array) -> Array:

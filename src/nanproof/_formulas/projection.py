@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 from nanproof._core.backend import Backend
 from nanproof._core.op import Op
-from nanproof._core.typing import Array
+from nanproof._core.typing import Array, Tensor
 from nanproof._formulas.guards import masked
 
 EMPTY = "an array is empty"
@@ -25,19 +25,19 @@ _FEWEST_ROWS, _MOST_ROWS, _FEWEST_ENTRIES = 128, 1024, 2**22
 class Layer(NamedTuple):
     """An output layer's arrays. Those in `ROW_FIELDS` have the same leading axes, and one more."""
 
-    hidden: Array
-    weight: Array  # in the dtype of `hidden`
-    bias: Array | None
-    smoothing: Array | None
-    softcap: Array | None
-    index: Array
-    counts: Array | None  # false in a row that is left out, whose scores are 0
-    temperature: Array | None
+    hidden: Tensor
+    weight: Tensor  # in the dtype of `hidden`
+    bias: Tensor
+    smoothing: Tensor
+    softcap: Tensor
+    index: Tensor
+    counts: Tensor  # false in a row that is left out, whose scores are 0
+    temperature: Tensor
     # Given if the scores only go into one sum, and in proportion to their weights in it. That fixes
     # the gradient but for a factor, so a route may make it while it has the products at hand.
-    shares: Array | None
+    shares: Tensor
 
-    def with_rows(self, change: Callable[[Array], Array]) -> "Layer":
+    def with_rows(self, change: Callable[[Tensor], Tensor]) -> "Layer":
         """The layer, with `change` applied to each array that has a part for every row."""
         rows = {name: getattr(self, name) for name in ROW_FIELDS}
         return self._replace(**{name: change(x) for name, x in rows.items() if x is not None})
@@ -92,9 +92,8 @@ def counted_hidden(backend: Backend, layer: Layer) -> Array:
 
 def live_weight(backend: Backend, layer: Layer) -> Array:
     """Zeros for the classes that are excluded, for the same reason."""
-    if layer.bias is None:
-        return layer.weight
-    return masked(backend, layer.weight, backend.xp.not_equal(layer.bias, -math.inf)[:, None])
+    live = None if layer.bias is None else backend.xp.not_equal(layer.bias, -math.inf)[:, None]
+    return masked(backend, layer.weight, live)
 
 
 def _products(backend: Backend, layer: Layer) -> Array:

@@ -33,8 +33,9 @@ _PRECISIONS = {"float32": _Precision(4, 4, 2.0**30), "float64": _Precision(8, 10
 
 def _with_difference(u: Array, v: Array, coefficients: Sequence[float]) -> tuple[Array, Array]:
     """`P(v)` and `(P(u) - P(v)) / (u - v)`, for the polynomial `P` with the constant term first."""
-    value, difference = coefficients[-1] * v + coefficients[-2], coefficients[-1]
-    for coefficient in coefficients[-3::-1]:
+    value = coefficients[-1] * v + coefficients[-2]
+    value, difference = value * v + coefficients[-3], coefficients[-1] * u + value
+    for coefficient in coefficients[-4::-1]:
         value, difference = value * v + coefficient, difference * u + value
     return value, difference
 

@@ -13,7 +13,7 @@ _LONGEST = 2**31 - 1
 _SLACK = 2.0**-18
 
 
-def is_past(mask: Array | None, ids: Array, count: Any) -> Array:
+def is_past(mask: Array | None, ids: Array, count: Array | int) -> Array:
     """True at an entry that is not excluded, and whose id is too large."""
     return ids >= count if mask is None else (ids >= count) & mask
 

@@ -61,7 +61,7 @@ class Tamed:
         xp, is_bad = self._backend.xp, self.is_bad if is_bad is None else self.is_bad | is_bad
         return result * xp.where(is_bad, math.nan, xp.ones_like(self.peak))
 
-    def rounding(self, largest: Array) -> Array:
+    def rounding(self, largest: Array | float) -> Array:
         """How far the decomposition may have moved a value of 0, given the largest."""
         backend = self._backend
         size = backend.sum(backend.xp.ones_like(self.value[..., :1, :]))

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Sequence
+from typing import NamedTuple
 
 from nanproof._core.backend import Backend
 from nanproof._core.dtypes import SMALLEST_NORMAL
@@ -77,8 +78,19 @@ def class_terms(
     return product(backend, probs, class_weight)
 
 
+class ClassArrays(NamedTuple):
+    """What a loss over classes is given. It has `labels`, or else `probs`."""
+
+    scores: Array
+    mask: Array | None = None
+    labels: Array | None = None
+    probs: Array | None = None
+    class_weight: Array | None = None
+    sample_weight: Array | None = None
+
+
 class ClassTargets(Counted):
-    """The rows of a loss over classes, whose target is `labels` or else `probs`.
+    """The rows of a loss over classes.
 
     Attributes
     ----------
@@ -91,23 +103,19 @@ class ClassTargets(Counted):
     def __init__(
         self,
         backend: Backend,
-        scores: Array,
-        mask: Array | None,
-        labels: Array | None,
-        probs: Array | None,
-        class_weight: Array | None,
-        sample_weight: Array | None,
+        arrays: ClassArrays,
         *,
         ignore_index: int | None,
         reduction: str,
         smoothed: bool = False,
     ) -> None:
         xp, stop = backend.xp, backend.stop_gradient
+        scores, mask, labels, probs, class_weight, sample_weight = arrays
         self._sample_weight, self._reduction = sample_weight, reduction
         self.index = self.class_weight = self.scale = self.mass = ignored = None
         if labels is not None:
             sound = backend.is_index(labels, scores)
-            self.index = xp.where(sound, labels, 0)
+            self.index = index = xp.where(sound, labels, 0)
             ignored = None if ignore_index is None else xp.equal(labels, ignore_index)
         if mask is not None:
             padding = ~backend.any(backend.broadcast_pair(mask, scores)[0])
@@ -115,12 +123,12 @@ class ClassTargets(Counted):
         if class_weight is not None:
             self.class_weight = nan_if_bad(backend, class_weight)
             if labels is not None:
-                self.mass = xp.where(sound, backend.look_up(self.class_weight, self.index), 1.0)
+                self.mass = xp.where(sound, backend.look_up(self.class_weight, index), 1.0)
             if reduction == "mean":
                 used = self.class_weight
                 if probs is not None and not smoothed:
                     used = xp.where(probs > 0, used, 0.0)
-                peak = self.mass if probs is None and not smoothed else backend.max(stop(used))
+                peak = backend.max(stop(used)) if self.mass is None or smoothed else self.mass
                 self.scale = rescaling(backend, stop(peak))
                 self.mass = None if self.mass is None else self.mass * self.scale
         if probs is not None:

@@ -1,7 +1,7 @@
 """Scaled dot-product attention."""
 
 import math
-from typing import Literal, TypeAlias, overload
+from typing import Any, Literal, TypeAlias, overload
 
 from nanproof._calls import late_shapes
 from nanproof._calls.arguments import (
@@ -16,14 +16,14 @@ from nanproof._calls.arguments import (
 )
 from nanproof._calls.dispatch import public
 from nanproof._calls.rows import over_rows
+from nanproof._calls.seeds import seed_key
 from nanproof._core.backend import Backend
 from nanproof._core.op import Task, op
-from nanproof._core.typing import Array, ArrayLike, ArrayT, MixedInput, Shape
+from nanproof._core.typing import Array, ArrayLike, ArrayT, MixedInput, Shape, Tensor
 from nanproof._formulas.guards import stop_at_infinity, zero_unless_nan
 from nanproof._formulas.overflow import nan_where
 from nanproof._formulas.stream import dropout_numbers, kept_by_dropout
 from nanproof._formulas.visibility import visible_keys, with_query_heads, without_unseen
-from nanproof._functions.seeds import seed_key
 from nanproof._functions.softmax import _strict_softmax
 
 Causal: TypeAlias = bool | Literal["lower_right", "upper_left"]
@@ -84,7 +84,7 @@ def attention(
     dropout: float = 0.0,
     seed: ArrayLike = None,
     return_weights: bool = False,
-) -> Array:
+) -> Tensor:
     """Compute ``softmax(scale * query @ key.T + bias) @ value``.
 
     A query with no key gives zeros. A key that no query may see is excluded, with its value, so
@@ -215,14 +215,10 @@ def _attention(
     mask: Array | None,
     bias: Array | None,
     scale: Array | None,
-    key_0: Array | None,
-    key_1: Array | None,
-    least_kept: Array | None,
-    kept_scale: Array | None,
-    diagonal: str | None,
-    return_weights: bool,
-) -> Array:
-    xp = backend.xp
+    *settings: Any,
+) -> Array | tuple[Array, Array]:
+    xp, (*dropout, diagonal, return_weights) = backend.xp, settings
+    key_0, key_1, least_kept, kept_scale = dropout
     k, v = with_query_heads(backend, k, q), with_query_heads(backend, v, q)
     visible = visible_keys(backend, q, k, mask, bias, diagonal)
     if visible is not None:

@@ -1,17 +1,16 @@
 """Losses in which each entry is a yes or a no of its own."""
 
-from nanproof._calls import late_shapes
+from nanproof._calls import late_shapes, targets
 from nanproof._calls.arguments import Arguments, check_choice, plain_operands, plain_options
 from nanproof._calls.checks import Fault, checked
 from nanproof._calls.dispatch import public
 from nanproof._core.backend import Backend
 from nanproof._core.dtypes import working
 from nanproof._core.op import Task, op
-from nanproof._core.typing import Array, ArrayLike, ArrayT, MixedInput
+from nanproof._core.typing import Array, ArrayLike, ArrayT, MixedInput, Tensor
 from nanproof._formulas.focus import focused
 from nanproof._formulas.guards import gated_product, is_bad_weight, stop_where
 from nanproof._formulas.weighting import Counted, mean_of_entries
-from nanproof._functions import targets
 from nanproof._functions.softplus import softplus_excess
 
 
@@ -66,8 +65,8 @@ def sigmoid_cross_entropy(
     array([0.    , 0.6931])
     """
     check_choice("reduction", reduction, targets.REDUCTIONS)
-    x: Array = logits
-    probs: Array = target
+    x: Tensor = logits
+    probs: Tensor = target
     weight = None
     options = {"pos_weight": pos_weight, "focal_gamma": focal_gamma}
     settings: list[ArrayLike] | None = plain_options(options)

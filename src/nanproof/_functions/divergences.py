@@ -271,8 +271,8 @@ def kl_estimate(
     else:
         given = Arguments({"log_p": log_p, "log_q": log_q}, where=where)
         backend, dtype, arrays = given.backend, given.dtype, given.broadcast("log_p", "log_q")
-        arrays[0] = given.checked_when_run(arrays[0], late_shapes.of_rows, ())
-        arrays.append(given.mask(backend.shape(arrays[0])))
+        first = given.checked_when_run(arrays[0], late_shapes.of_rows, ())
+        arrays = [first, arrays[1], given.mask(backend.shape(first))]
     result: ArrayT = backend.finish(backend.run(Task(_kl_estimate, working(dtype)), arrays))
     return result
 

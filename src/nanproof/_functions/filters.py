@@ -13,16 +13,16 @@ from nanproof._calls.arguments import (
     plain_operands,
 )
 from nanproof._calls.dispatch import public
+from nanproof._calls.seeds import Rows, check_integers, is_host_array
 from nanproof._core.backend import Backend, is_python_number
 from nanproof._core.draws import HAS_NAN, filters_in_range
 from nanproof._core.dtypes import FLOATS, SMALLEST_NORMAL, working
 from nanproof._core.host import host_array
 from nanproof._core.op import Task, op
-from nanproof._core.typing import Array, ArrayLike, ArrayT, Input
+from nanproof._core.typing import Array, ArrayLike, ArrayT, Input, Tensor
 from nanproof._formulas.categorical import Categorical
 from nanproof._formulas.guards import stop_at_infinity
-from nanproof._functions.seeds import Rows, check_integers, is_host_array
-from nanproof._kernels.cpu.sampling import plan_last_kept
+from nanproof._kernels.cpu.sampling_plan import plan_last_kept
 
 _MOST_CLASSES = 2**31 - 1
 
@@ -75,7 +75,7 @@ def filter_logits(
     >>> nf.filter_logits([1.0, 3.0, 1.0, 0.0], top_k=2)
     array([  1.,   3., -inf, -inf])
     """
-    x: Array = logits
+    x: Tensor = logits
     filters = {"top_k": top_k, "top_p": top_p, "min_p": min_p}
     # The commonest call needs few checks, and on small arrays they are most of its cost.
     simple = where is None and type(temperature) is float and temperature == 1
@@ -119,7 +119,7 @@ def checked_options(
     One that is known to do nothing is None.
     """
     shape = given.shape(x)
-    options = [given.mask(shape), given.temperature(shape, (axis,))]
+    options: list[ArrayLike] = [given.mask(shape), given.temperature(shape, (axis,))]
     for name, value in filters.items():
         if given.native(name) is None and not is_host_array(given, name, value):
             options.append(

@@ -3,7 +3,9 @@
 import math
 from typing import Any
 
+from nanproof._calls.class_loss import ClassLoss
 from nanproof._calls.dispatch import public
+from nanproof._calls.targets import Reduction
 from nanproof._core.backend import Backend
 from nanproof._core.op import op
 from nanproof._core.typing import Array, ArrayLike, ArrayT, Input
@@ -11,10 +13,9 @@ from nanproof._formulas import closed_forms, lean_forms
 from nanproof._formulas.categorical import Categorical
 from nanproof._formulas.focus import focused
 from nanproof._formulas.guards import gated_product, nan_if_bad, product, stop_at_infinity
-from nanproof._formulas.weighting import ClassTargets, class_terms, masked_target
+from nanproof._formulas.weighting import ClassArrays, ClassTargets, class_terms, masked_target
 from nanproof._functions.logarithms import _log1mexp
 from nanproof._functions.softmax import _strict_log_softmax
-from nanproof._functions.targets import ClassRows, Reduction
 
 
 @public
@@ -84,51 +85,39 @@ def cross_entropy(
     >>> print(nf.cross_entropy(logits, [1, -100]).round(4))
     0.6931
     """
-    options = {"where": where, "class_weight": class_weight, "sample_weight": sample_weight}
-    settings = {
-        "temperature": temperature,
-        "label_smoothing": label_smoothing,
-        "focal_gamma": focal_gamma,
-    }
-    rows = ClassRows("logits", logits, target, axis, ignore_index, reduction, options, settings)
-    loss: ArrayT = rows.loss(_cross_entropy)
+    loss: ArrayT = ClassLoss(
+        {"logits": logits, "target": target},
+        axis,
+        ignore_index=ignore_index,
+        reduction=reduction,
+        where=where,
+        class_weight=class_weight,
+        sample_weight=sample_weight,
+        temperature=temperature,
+        label_smoothing=label_smoothing,
+        focal_gamma=focal_gamma,
+    ).run(_cross_entropy)
     return loss
 
 
 @op("reduction", composite=True)
-def _cross_entropy(
-    backend: Backend,
-    logits: Array,
-    mask: Array | None,
-    labels: Array | None,
-    probs: Array | None,
-    class_weight: Array | None,
-    sample_weight: Array | None,
-    temperature: Array | None,
-    smoothing: Array | None,
-    gamma: Array | None,
-    ignore_index: int | None,
-    reduction: str,
-) -> Array:
-    arrays = logits, mask, labels, probs, class_weight, sample_weight
+def _cross_entropy(backend: Backend, *arguments: Any) -> Array:
+    *fields, temperature, smoothing, gamma, ignore_index, reduction = arguments
+    arrays, smoothed = ClassArrays(*fields), smoothing is not None
     rows = ClassTargets(
-        backend,
-        *arrays,
-        ignore_index=ignore_index,
-        reduction=reduction,
-        smoothed=smoothing is not None,
+        backend, arrays, ignore_index=ignore_index, reduction=reduction, smoothed=smoothed
     )
     if temperature is not None:
         temperature = backend.xp.where(rows.counts, temperature, 1.0)
-    arguments = logits, mask, temperature, rows.index, rows.counts
-    if probs is None and smoothing is None:
-        losses = backend.apply(_nll_of_class, *arguments)
+    scored = arrays.scores, arrays.mask, temperature, rows.index, rows.counts
+    if arrays.probs is None and not smoothed:
+        losses = backend.apply(_nll_of_class, *scored)
         if gamma is not None:
             losses = focused(backend, losses, backend.apply(_log1mexp, -losses), gamma)
         return rows.reduced(_class_weighted(backend, losses, rows.mass))
     weights = rows.class_weight, rows.scale, rows.mass
     return rows.reduced(
-        backend.apply(_nll_of_mixture, *arguments, probs, smoothing, gamma, *weights)
+        backend.apply(_nll_of_mixture, *scored, arrays.probs, smoothing, gamma, *weights)
     )
 
 
@@ -173,9 +162,10 @@ def _nll_of_mixture(
     log_probs = backend.apply(_strict_log_softmax, kept, None, temperature)
     if gamma is not None:
         log_probs = focused(backend, log_probs, backend.apply(_log1mexp, log_probs), gamma)
-    if probs is None:
+    if index is not None:
         losses = _class_weighted(backend, 0.0 - backend.pick(log_probs, index), mass)
     else:
+        assert probs is not None
         probs = masked_target(backend, probs, mask)
         losses = backend.apply(_expected_nll, log_probs, probs, counts, class_weight, scale)
     if smoothing is None:
@@ -256,12 +246,15 @@ def log_prob(
     >>> nf.log_prob([[0.0, 0.0, -np.inf], [np.nan, np.nan, np.nan]], [1, -100]).round(4)
     array([-0.6931,  0.    ])
     """
-    options = {"where": where, "class_weight": None, "sample_weight": None}
-    settings = {"temperature": temperature}
-    rows = ClassRows(
-        "logits", logits, index, axis, ignore_index, "none", options, settings, "index"
-    )
-    result: ArrayT = rows.loss(_log_prob)
+    result: ArrayT = ClassLoss(
+        {"logits": logits, "index": index},
+        axis,
+        ignore_index=ignore_index,
+        reduction="none",
+        takes_probabilities=False,
+        where=where,
+        temperature=temperature,
+    ).run(_log_prob)
     return result
 
 
@@ -307,27 +300,24 @@ def nll_loss(
     >>> print(nf.nll_loss([[-np.inf, -0.5], [-2.5, np.nan]], [[0.0, 1.0], [1.0, 0.0]]))
     1.5
     """
-    options = {"where": None, "class_weight": class_weight, "sample_weight": sample_weight}
-    rows = ClassRows("log_probs", log_probs, target, axis, ignore_index, reduction, options, {})
-    loss: ArrayT = rows.loss(_nll_loss)
+    loss: ArrayT = ClassLoss(
+        {"log_probs": log_probs, "target": target},
+        axis,
+        ignore_index=ignore_index,
+        reduction=reduction,
+        class_weight=class_weight,
+        sample_weight=sample_weight,
+    ).run(_nll_loss)
     return loss
 
 
 @op("reduction", composite=True)
-def _nll_loss(
-    backend: Backend,
-    log_probs: Array,
-    mask: None,
-    labels: Array | None,
-    probs: Array | None,
-    class_weight: Array | None,
-    sample_weight: Array | None,
-    ignore_index: int | None,
-    reduction: str,
-) -> Array:
-    arrays = log_probs, mask, labels, probs, class_weight, sample_weight
-    rows = ClassTargets(backend, *arrays, ignore_index=ignore_index, reduction=reduction)
-    if probs is None:
+def _nll_loss(backend: Backend, *arguments: Any) -> Array:
+    *fields, ignore_index, reduction = arguments
+    arrays = ClassArrays(*fields)
+    rows = ClassTargets(backend, arrays, ignore_index=ignore_index, reduction=reduction)
+    log_probs, probs = arrays.scores, arrays.probs
+    if rows.index is not None:
         picked = backend.xp.where(rows.counts, backend.pick(log_probs, rows.index), 0.0)
         return rows.reduced(_class_weighted(backend, 0.0 - picked, rows.mass))
     weights = rows.class_weight, rows.scale

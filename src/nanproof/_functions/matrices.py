@@ -135,5 +135,7 @@ def _polar(backend: Backend, a: Array, dtype: str, proper: bool) -> Array:
         return xp.matrix_transpose(factor)
 
     if not proper and None in (backend.shape(a) or ())[-2:]:  # a graph learns it only when it runs
-        return xp.where(is_tall, spectra.orthogonal_factor(backend, a, proper=False), of_wide())
+        return xp.where(
+            rows >= columns, spectra.orthogonal_factor(backend, a, proper=False), of_wide()
+        )
     return spectra.orthogonal_factor(backend, a, proper=proper) if is_tall else of_wide()

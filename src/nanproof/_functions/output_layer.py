@@ -4,7 +4,6 @@ import math
 from collections.abc import Callable
 from typing import Literal, overload
 
-from nanproof._backends.numpy.backend import NUMPY
 from nanproof._calls import late_shapes
 from nanproof._calls.arguments import (
     Arguments,
@@ -12,24 +11,22 @@ from nanproof._calls.arguments import (
     check_flag,
     check_integer,
     check_number,
-    check_real,
-    check_static,
     is_number,
     same_shape,
     same_size,
 )
 from nanproof._calls.checks import Fault, checked, checks, may_wait
 from nanproof._calls.dispatch import public
+from nanproof._calls.indices import ClassLabels
+from nanproof._calls.targets import REDUCTIONS, Reduction, checked_sample_weight
 from nanproof._core.backend import Backend, is_python_number
 from nanproof._core.dtypes import LARGEST, SMALLEST_NORMAL
-from nanproof._core.host import host_array
 from nanproof._core.op import Task
-from nanproof._core.typing import Array, ArrayLike, ArrayT, MixedInput
+from nanproof._core.typing import Array, ArrayLike, ArrayT, MixedInput, Tensor
 from nanproof._formulas.overflow import nan_where
 from nanproof._formulas.projection import Layer, LayerOp, Settings
 from nanproof._functions.entropies import entropy_from_logits
 from nanproof._functions.losses import cross_entropy, log_prob, nll_loss
-from nanproof._functions.targets import REDUCTIONS, Reduction, as_indices, checked_sample_weight
 
 
 @public
@@ -104,7 +101,7 @@ def linear_cross_entropy(
     call = _LayerCall(given, softcap, chunk_size)
     backend, xp = given.backend, given.backend.xp
     weights = checked_sample_weight(given, call.rows)
-    ignored, layer = call.layer("target", target, ignore_index, weights)
+    ignored, layer = call.layer("target", ignore_index, weights)
     layer = layer._replace(smoothing=call.as_array(given.scalar("label_smoothing")))
     if reduction != "none":
         shares = backend.cast(layer.counts, given.working)
@@ -171,7 +168,7 @@ def linear_log_prob(
     ignore_index: int | None = -100,
     return_entropy: bool = False,
     chunk_size: int | None = None,
-) -> Array:
+) -> Tensor:
     """Compute ``log_softmax(hidden @ weight.T + bias)[index]`` without storing the logits.
 
     An ignored row gives 0, may hold anything, and reaches no gradient, the weight's included. An
@@ -216,7 +213,7 @@ def linear_log_prob(
         {"hidden": hidden, "weight": weight}, index=index, bias=bias, temperature=temperature
     )
     call = _LayerCall(given, softcap, chunk_size)
-    backend, (_, layer) = given.backend, call.layer("index", index, ignore_index)
+    backend, (_, layer) = given.backend, call.layer("index", ignore_index)
     scores = call.scores(_linear_log_prob, layer, call.settings._replace(entropy=entropy))
     log_probs = backend.finish(scores[..., 0])
     return (log_probs, backend.finish(scores[..., 1])) if entropy else log_probs
@@ -252,17 +249,15 @@ class _LayerCall:
         size = None if chunk_size is None else check_integer("chunk_size", chunk_size, 1)
         self._softcap, self.settings = self.as_array(softcap), Settings(False, size, may_wait())
 
-    def as_array(self, option: ArrayLike) -> Array | None:
+    def as_array(self, option: ArrayLike) -> Tensor:
         if not is_python_number(option):
             return option
         return self._backend.from_host("", option, self._given.working, self._hidden)
 
-    def _labels(
-        self, name: str, labels: ArrayLike, ignore_index: int | None
-    ) -> tuple[Array, Array]:
+    def _labels(self, name: str, labels: ClassLabels) -> tuple[Array, Array]:
         """The labels as they were given, and as signed integers on the device."""
         given, backend = self._given, self._backend
-        shape, dtype = given.form(name)
+        shape = given.form(name)[0]
         if shape is not None and not any(
             same_shape(shape, wanted) for wanted in (self.rows, (*self.rows, 1))
         ):
@@ -270,38 +265,27 @@ class _LayerCall:
                 f"`{name}` has shape {shape}; it needs a class index for each row of `hidden`, "
                 f"shape {self.rows}."
             )
-        if given.is_on_host(name):  # so that the device needs no float64
-            check_real(name, dtype)
-            shown = host_array(name, labels)
-            index = backend.from_host(
-                name, as_indices(NUMPY, shown, ignore_index), None, self._hidden
-            )
-        else:
-            shown = given.array(name)
-            index = as_indices(backend, shown, ignore_index)
+        shown, index = labels.read(given, name, self._hidden)
         if shape is None:
             return (backend.reshape_like(index, self._hidden[..., 0]),) * 2
         return (shown, index) if len(shape) == len(self.rows) else (shown[..., 0], index[..., 0])
 
     def layer(
-        self, name: str, labels: ArrayLike, ignore_index: int | None, weights: Array | None = None
+        self, name: str, ignore_index: int | None, weights: Array | None = None
     ) -> tuple[Array, Layer]:
         """Which rows are ignored, and the arrays. Raises for a bad label before any product."""
         backend, xp = self._backend, self._backend.xp
-        cause = "a class index must be a whole number"
-        if isinstance(self._classes, int):
-            cause += f" in [0, {self._classes})"
-        if ignore_index is not None:
-            ignore_index = check_static("ignore_index", ignore_index, -(2**31), 2**31 - 1)
-            cause += f", or ignore_index ({ignore_index})"
-        shown, index = self._labels(name, labels, ignore_index)
+        labels = ClassLabels(ignore_index)
+        shown, index = self._labels(name, labels)
         sound = backend.is_index(index, xp.matrix_transpose(self._weight[:, :1]))
-        ignored = xp.zeros_like(sound) if ignore_index is None else xp.equal(index, ignore_index)
+        ignored = (
+            xp.zeros_like(sound) if labels.ignored is None else xp.equal(index, labels.ignored)
+        )
         wanted = ~ignored if weights is None else ~ignored & xp.not_equal(weights, 0.0)
         invalid, counts = wanted & ~sound, wanted & sound
         if weights is not None:
             counts = counts & (weights > 0) & (weights < math.inf)
-        fault = Fault(name, cause, invalid, shown)
+        fault = Fault(name, labels.rule(self._classes), invalid, shown)
         index = checked(backend, index, lambda: backend.truth(xp.any(invalid)), lambda: [fault])
         self._invalid = invalid[..., None]
 
@@ -314,7 +298,7 @@ class _LayerCall:
             hidden, weight, self._bias, None, self._softcap, index, counts, divisor, None
         )
 
-    def scores(self, op: LayerOp, layer: Layer, settings: Settings) -> Array:
+    def scores(self, op: LayerOp, layer: Layer, settings: Settings) -> Tensor:
         """Each row's scores, along a last axis; NaN for a bad label."""
         backend = self._backend
         if not self.rows:

@@ -17,7 +17,7 @@ from nanproof._calls.rows import elementwise
 from nanproof._core.backend import Backend
 from nanproof._core.dtypes import FLOATS, LARGEST, working
 from nanproof._core.op import Task, op
-from nanproof._core.typing import Array, ArrayLike, ArrayT, Input, MixedInput
+from nanproof._core.typing import Array, ArrayLike, ArrayT, Input, MixedInput, Tensor
 from nanproof._formulas.guards import gated_product, is_zero, relative_change, stop_at_infinity
 
 
@@ -82,7 +82,8 @@ def nan_to_num(
     if plain := plain_operands(
         [x, nan, *[f for f in (posinf, neginf) if f is not None]], numbers=True
     ):
-        (backend, dtype), array = plain, x
+        backend, dtype = plain
+        array: Tensor = x
     else:
         given = Arguments({"x": x}, **fills)
         backend, dtype = given.backend, given.dtype
@@ -141,7 +142,7 @@ def apply_where(
     if not args:
         raise TypeError("apply_where got no `args`; pass the arrays that `fn` takes.")
     plain = type(fill) is float and plain_operands(args)
-    arrays: list[Array] = list(args)
+    arrays: list[Tensor] = list(args)
     if plain and plain[0].is_plain(condition, "bool", arrays[0].shape):
         (backend, dtype), keep = plain, condition
     else:
@@ -158,7 +159,7 @@ def apply_where(
     safe = _with_stand_ins(backend, working(dtype), keep, arrays)
     if backend.name == "numpy":
         with np.errstate(all="ignore"):
-            applied = np.asanyarray(fn(*safe))
+            applied: Tensor = np.asanyarray(fn(*safe))
     else:
         applied = fn(*safe)
     if backend.dtype_of(applied) not in FLOATS:

@@ -7,18 +7,18 @@ from nanproof._calls import late_shapes
 from nanproof._calls.arguments import Arguments, check_axis, check_flag, check_integer
 from nanproof._calls.checks import Fault, checked
 from nanproof._calls.dispatch import public
+from nanproof._calls.seeds import Rows, row_counters, seed_key, stepped
 from nanproof._core.backend import Backend, is_python_number
 from nanproof._core.draws import EXHAUSTED, HAS_NAN, MAX_DRAWS, NEGATIVE, NO_CLASS
 from nanproof._core.dtypes import SMALLEST_NORMAL
 from nanproof._core.op import Task, op
-from nanproof._core.typing import Array, ArrayLike, ArrayT, Input
+from nanproof._core.typing import Array, ArrayLike, ArrayT, Input, Tensor
 from nanproof._formulas.categorical import Categorical
 from nanproof._formulas.guards import masked, stop_where
 from nanproof._formulas.stream import descend, gumbel, race
 from nanproof._functions.filters import checked_options, constant, filtered, is_spoilt, survivors
-from nanproof._functions.seeds import Rows, row_counters, seed_key, stepped
 from nanproof._functions.softmax import _log_softmax
-from nanproof._kernels.cpu.sampling import plan_draws
+from nanproof._kernels.cpu.sampling_plan import plan_draws
 
 _CAUSES = {
     HAS_NAN: "it holds a NaN",
@@ -83,7 +83,7 @@ def sample(
     min_p: ArrayLike = None,
     on_invalid: Literal["raise"] | int = "raise",
     return_log_probs: bool = False,
-) -> Array:
+) -> Tensor:
     """Draw class indices from ``softmax(logits)``. A class of probability 0 is never drawn.
 
     `seed`, `step`, `temperature` and the filters may differ by row. An array of them has the rank
@@ -202,11 +202,11 @@ class _Request(NamedTuple):
     replacement: bool
     on_invalid: str | int
 
-    def shaped(self, backend: Backend, result: Array) -> Array:
+    def shaped(self, backend: Backend, result: Array) -> Tensor:
         is_single = self.num_samples is None
         return backend.finish(backend.xp.squeeze(result, axis=-1) if is_single else result)
 
-    def filled(self, backend: Backend, draws: Array) -> Array:
+    def filled(self, backend: Backend, draws: Array) -> Tensor:
         fill = -1 if isinstance(self.on_invalid, str) else int(self.on_invalid)
         return self.shaped(backend, backend.xp.where(draws < 0, fill, draws))
 
@@ -233,7 +233,7 @@ def _draw(
     task = Task(
         _sample, given.working, -1, options=options, width=count, index_dtype=backend.index_dtype()
     )
-    draws = backend.run(task, [*arrays, row_counters(backend, arrays[0], arrays[-1])])
+    draws: Array = backend.run(task, [*arrays, row_counters(backend, arrays[0], arrays[-1])])
 
     def faults() -> list[Fault]:
         code = xp.min(draws, axis=-1)
@@ -321,7 +321,7 @@ def _sample(
     else:
         noise = gumbel(backend, key, row, x)
         scores = xp.where(xp.isinf(x), 0.0, x)
-        if temperature is not None:
+        if temperature is not None and cold is not None:
             # Scaling down whichever is the smaller part cannot overflow.
             scores = scores / xp.where(temperature > 1, temperature, 1.0)
             noise = noise * xp.where(cold, 0.0, xp.where(temperature > 1, 1.0, temperature))

@@ -10,7 +10,7 @@ from nanproof._core.op import Task, op
 from nanproof._core.typing import Array, ArrayLike, ArrayT, Input
 from nanproof._formulas.guards import masked
 from nanproof._formulas.prefixes import log_prefix_sums
-from nanproof._kernels.cpu.scanning import plan_scan
+from nanproof._kernels.cpu.scan_plan import plan_scan
 
 
 @public

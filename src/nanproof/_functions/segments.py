@@ -15,10 +15,10 @@ from nanproof._core.typing import Array, ArrayLike, ArrayT, Input
 from nanproof._formulas.categorical import Categorical
 from nanproof._formulas.segments import Segments, is_past
 from nanproof._functions.softmax import _log_softmax, _logsumexp, _softmax
-from nanproof._kernels.cpu.segmenting import plan_segments
+from nanproof._kernels.cpu.segment_plan import plan_segments
 
 
-def _kept(mask: Array | None, ids: Array, count: Any) -> Array:
+def _kept(mask: Array | None, ids: Array, count: Array | int) -> Array:
     inside = (ids >= 0) & (ids < count)
     return inside if mask is None else inside & mask
 

@@ -10,7 +10,7 @@ from nanproof._calls.dispatch import backend_of, public
 from nanproof._calls.rows import over_rows
 from nanproof._core.backend import Backend
 from nanproof._core.op import Op, op
-from nanproof._core.typing import Array, ArrayLike, ArrayT, Axis, Input
+from nanproof._core.typing import Array, ArrayLike, ArrayT, Axis, Input, Tensor
 from nanproof._formulas import closed_forms, lean_forms
 from nanproof._formulas.categorical import Categorical
 from nanproof._formulas.guards import masked
@@ -220,8 +220,9 @@ def logsumexp(
         value = run(_log_magnitude if return_sign else _weighted_logsumexp, weights=weights)
     if not return_sign:
         return value
-    sign = run(_sign_of_sum, weights=1.0 if weights is None else weights)
-    return value, (backend_of(sign) or NUMPY).stop_gradient(sign)
+    sign: Tensor = run(_sign_of_sum, weights=1.0 if weights is None else weights)
+    sign = (backend_of(sign) or NUMPY).stop_gradient(sign)
+    return value, sign
 
 
 @op("reduction", closed_form=closed_forms.logsumexp, in_graphs=True, lean_form=lean_forms.LogSumExp)

@@ -9,6 +9,7 @@ import numpy as np
 from nanproof._core.dtypes import ITEM_SIZES, working
 from nanproof._core.graph import ARRAY_REDUCTIONS, NO_POSITION, REDUCTIONS, Level, Node
 from nanproof._core.op import Task
+from nanproof._core.routes import Refusal
 from nanproof._kernels.recorder import Recording, Signature, kind_of, record
 from nanproof._kernels.request import Layout, Operand, dense
 from nanproof._kernels.schedule import Launches, Rows, StretchRule
@@ -43,10 +44,10 @@ class Plan(NamedTuple):
 
 def forward_plan(
     task: Task, layouts: Sequence[Layout | None], stretch_rule: StretchRule, *, keep: bool = False
-) -> Plan | str:
+) -> Plan | Refusal:
     """The plan for a task's value, or why there is none. `keep` prepares for a backward pass."""
     if reason := _unfit(task, layouts):
-        return reason
+        return Refusal(reason)
     if task.op.planner is not None:
         return task.op.planner(task, layouts)  # type: ignore[no-any-return]
     inputs = tuple(layout for layout in layouts if layout is not None)
@@ -72,10 +73,10 @@ def backward_plan(
     incoming: Layout,
     wanted: Sequence[int],
     forward: Plan | None = None,
-) -> Plan | str:
+) -> Plan | Refusal:
     """The plan for the gradients of the `wanted` arrays, using what `forward` kept, if given."""
     if reason := _unfit(task, [*layouts, incoming]):
-        return reason
+        return Refusal(reason)
     if task.op.planner is not None:
         return task.op.planner(task, layouts, incoming)  # type: ignore[no-any-return]
     inputs = (*(layout for layout in layouts if layout is not None), incoming)

@@ -1,5 +1,8 @@
 """A backend whose arrays are graph nodes, so that running a formula records it."""
 
+# A node stands in for an array in the formulas, but has no shape and cannot be indexed.
+# mypy: disable-error-code="override"
+
 import functools
 import math
 from collections.abc import Sequence
@@ -144,7 +147,7 @@ class Recording:
     ) -> None:
         self.inputs = [None if s is None else Node("input", *s) for s in signatures]
         recorder, self._simplify = Recorder(working(dtype)), Simplifier()
-        self._recorded = recorder.narrow(recorder.apply(op, *self.inputs, *options), dtype)
+        self._recorded: Node = recorder.narrow(recorder.apply(op, *self.inputs, *options), dtype)
         self.value = self._simplify(self._recorded)
         self._gradients: dict[Level, tuple[Node, dict[Node, Node]]] = {}
 

@@ -13,10 +13,10 @@ from nanproof._calls.arguments import (
     is_number,
     same_shape,
 )
+from nanproof._calls.targets import holds_indices
 from nanproof._core.dtypes import LARGEST
 from nanproof._core.typing import Shape
 from nanproof._functions.entropies import unit_of
-from nanproof._functions.targets import holds_indices
 from nanproof.keras._config import register
 from nanproof.keras._row_loss import RowLoss
 from nanproof.keras._variables import Adjustable

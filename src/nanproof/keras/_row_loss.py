@@ -14,8 +14,8 @@ from nanproof._calls.arguments import (
     check_number,
 )
 from nanproof._calls.dispatch import backend_of
+from nanproof._calls.targets import without
 from nanproof._core.typing import Shape
-from nanproof._functions.targets import without
 from nanproof.keras._logits import logits_behind
 from nanproof.keras._masks import get_keras_mask, set_keras_mask, with_trailing_axes
 from nanproof.keras._variables import adjustable, current, to_config, with_variable

@@ -64,7 +64,7 @@ class Categorical(distributions.Categorical):  # type: ignore[misc]
             raise ValueError(f"`{name}` is 0-d; it needs an axis of classes.")
         self.mask = None if mask is None else _checked_mask(mask, given)
         # Halves are normalised in float32, and only the results are rounded.
-        kept = masked(TORCH, widened(given), self.mask, -math.inf if probs is None else 0.0)
+        kept: Tensor = masked(TORCH, widened(given), self.mask, -math.inf if probs is None else 0.0)
         normalized = nf.log_softmax(kept) if probs is None else _shares(kept)
         self._limit = normalized if probs is None else nf.xlogy(1.0, normalized)
         self._num_events = given.shape[-1]
@@ -75,7 +75,7 @@ class Categorical(distributions.Categorical):  # type: ignore[misc]
 
         # Only now, so that a row that has overflowed passes the checks, and can be sampled.
         overflowed = (kept == math.inf).any(-1, keepdim=True)
-        overflow = nan_where(TORCH, overflowed, overflowed.new_zeros((), dtype=kept.dtype))
+        overflow: Tensor = nan_where(TORCH, overflowed, overflowed.new_zeros((), dtype=kept.dtype))
         self._log_probs = self._limit + overflow
         self._param = (self._log_probs if probs is None else normalized + overflow).to(given.dtype)
         setattr(self, name, self._param)

@@ -18,8 +18,8 @@ from nanproof._backends.torch import internals
 from nanproof._backends.torch.backend import TORCH
 from nanproof._calls.arguments import is_number
 from nanproof._calls.checks import may_wait
+from nanproof._calls.targets import REDUCTIONS, Reduction
 from nanproof._functions.softmax import _strict_log_softmax
-from nanproof._functions.targets import REDUCTIONS, Reduction
 from nanproof.torch._coverage import (
     instead_of,
     is_seen_to_hold,

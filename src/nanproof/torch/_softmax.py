@@ -14,7 +14,6 @@ from nanproof._calls.arguments import is_number
 from nanproof._calls.rows import over_rows
 from nanproof._core.backend import Backend
 from nanproof._core.op import Op, op
-from nanproof._core.typing import Array
 from nanproof._functions.softmax import _strict_log_softmax, _strict_softmax
 from nanproof.torch._coverage import (
     axes_of,
@@ -30,13 +29,13 @@ from nanproof.torch._dtypes import as_float, result_dtype, widened_by_autocast
 
 
 @op("row")
-def _softmax_gradient(backend: Backend, probs: Array, incoming: Array) -> Array:
+def _softmax_gradient(backend: Backend, probs: Tensor, incoming: Tensor) -> Tensor:
     incoming = backend.xp.where(backend.xp.equal(probs, 0.0), 0.0, incoming)
     return probs * (incoming - backend.sum(probs * incoming))
 
 
 @op("row")
-def _log_softmax_gradient(backend: Backend, log_probs: Array, incoming: Array) -> Array:
+def _log_softmax_gradient(backend: Backend, log_probs: Tensor, incoming: Tensor) -> Tensor:
     incoming = backend.xp.where(backend.xp.equal(log_probs, -math.inf), 0.0, incoming)
     return incoming - backend.xp.exp(log_probs) * backend.sum(incoming)
 

@@ -7,9 +7,9 @@ from typing import Any
 import jax
 import numpy as np
 
-from nanproof._core.routes import give_up
-from nanproof._core.typing import Array
-from nanproof._kernels import cpu
+from nanproof._core.routes import Refusal, give_up
+from nanproof._core.typing import Tensor
+from nanproof._kernels.cpu.loader import load
 from nanproof._kernels.plan import Plan
 from nanproof._kernels.threads import allowed_threads
 
@@ -17,10 +17,10 @@ from nanproof._kernels.threads import allowed_threads
 _TARGET = "nanproof_kernel_{:x}__to_load_in_another_process_compile_with_NANPROOF_KERNELS_off"
 
 
-def caller(plan: Plan) -> Callable[..., list[Array]] | str:
+def caller(plan: Plan) -> Callable[..., list[Tensor]] | Refusal:
     """A function from a plan's inputs to its outputs, or why there is none."""
-    executable = cpu.prepare(plan)
-    if isinstance(executable, str):
+    executable = load(plan)
+    if isinstance(executable, Refusal):
         return executable
     try:
         from nanproof._kernels.cpu import xla

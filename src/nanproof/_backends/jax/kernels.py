@@ -19,9 +19,9 @@ from jax.interpreters import ad, batching, mlir
 from nanproof._backends.jax import ffi
 from nanproof._core.backend import Backend
 from nanproof._core.op import Task
-from nanproof._core.routes import Direction, Outcome, choose
-from nanproof._core.typing import Array
-from nanproof._kernels import cpu
+from nanproof._core.routes import Direction, Outcome, Ran, Refusal, choose
+from nanproof._core.typing import Tensor
+from nanproof._kernels.cpu import tiling
 from nanproof._kernels.plan import Plan, backward_plan, forward_plan
 from nanproof._kernels.request import Layout, dense
 
@@ -65,7 +65,7 @@ class _Use(NamedTuple):
             return [self.layouts[i] for i in self.wanted]
         return [self.result, *self.notes] if self.kind == "value" else [self.result]
 
-    def split(self, operands: Sequence[Array]) -> tuple[Sequence[Array], ...]:
+    def split(self, operands: Sequence[Tensor]) -> tuple[Sequence[Tensor], ...]:
         """The arrays, the notes and the linear operands."""
         count = len(self.present)
         return (
@@ -74,11 +74,11 @@ class _Use(NamedTuple):
             operands[count + len(self.notes) :],
         )
 
-    def formula(self, operands: Sequence[Array]) -> list[Array]:
+    def formula(self, operands: Sequence[Tensor]) -> list[Tensor]:
         arrays, _, linear = self.split(operands)
         given = dict(zip(self.present, arrays, strict=True))
 
-        def value(*moving: Array) -> Array:
+        def value(*moving: Tensor) -> Tensor:
             own = {**given, **dict(zip(self.wanted, moving, strict=True))}
             return self.backend.evaluate(self.task, list(map(own.get, range(len(self.layouts)))))
 
@@ -89,11 +89,11 @@ class _Use(NamedTuple):
             return [jax.jvp(value, primals, tuple(linear))[1]]
         return list(jax.vjp(value, *primals)[1](*linear))
 
-    def run(self, operands: Sequence[Array], objection: str = "") -> list[Array]:
+    def run(self, operands: Sequence[Tensor], objection: str = "") -> list[Tensor]:
         """By a kernel, unless there is an `objection`."""
-        route = (lambda *_: objection) if objection else _call_kernel
+        route = (lambda *_: Refusal(objection)) if objection else _call_kernel
         direction: Direction = "backward" if self.kind == "gradient" else "forward"
-        results: list[Array] = choose(
+        results: list[Tensor] = choose(
             direction, (route,), lambda *_: self.formula(operands), self, self.task, operands
         )
         return results
@@ -103,7 +103,7 @@ _primitive = Primitive("nanproof")
 _primitive.multiple_results = True
 
 
-def left_to_xla(task: Task, first: Array) -> str:
+def left_to_xla(task: Task, first: Tensor) -> str:
     """Why a call should not be given a kernel, by what only the caller sees of it."""
     if not isinstance(first, jax.core.Tracer):
         return ""
@@ -112,28 +112,28 @@ def left_to_xla(task: Task, first: Array) -> str:
     return "XLA fuses so small an array itself" if math.prod(first.shape) < _FEWEST_ENTRIES else ""
 
 
-def run(backend: Backend, task: Task, arrays: Sequence[Array | None]) -> Outcome:
+def run(backend: Backend, task: Task, arrays: Sequence[Tensor | None]) -> Outcome:
     if not task.op.has_kernel:
-        return ""
+        return None
     # Without jit, Python numbers arrive as they are.
     arrays = [array if array is None else jnp.asarray(array) for array in arrays]
     given = [array for array in arrays if array is not None]
     if os.name != "posix" or jax.default_backend() != "cpu":
-        return "kernels run on a POSIX system's CPU alone"
+        return Refusal("kernels run on a POSIX system's CPU alone")
     meshes = [jax.sharding.get_abstract_mesh(), *(jax.typeof(a).sharding.mesh for a in given)]
     if not all(mesh.empty for mesh in meshes):
-        return "the arrays are on a mesh"
+        return Refusal("the arrays are on a mesh")
     if any(type(size) is not int for array in given for size in array.shape):
-        return "a size is symbolic"
+        return Refusal("a size is symbolic")
     layouts = tuple(None if a is None else dense(backend.dtype_of(a), a.shape) for a in arrays)
-    return _primitive.bind(*given, use=_Use(backend, task, layouts))[0], "", 0
+    return Ran(_primitive.bind(*given, use=_Use(backend, task, layouts))[0], "")
 
 
 def _result_types(*operands: Any, use: _Use) -> list[Any]:
     return [jax.core.ShapedArray(out.shape, jnp.dtype(out.dtype)) for out in use.outputs()]
 
 
-def _jvp(primals: Sequence[Array], tangents: Sequence[Any], *, use: _Use) -> tuple[Any, Any]:
+def _jvp(primals: Sequence[Tensor], tangents: Sequence[Any], *, use: _Use) -> tuple[Any, Any]:
     moving = [
         i
         for i, tangent in enumerate(tangents)
@@ -142,9 +142,9 @@ def _jvp(primals: Sequence[Array], tangents: Sequence[Any], *, use: _Use) -> tup
     ]
     directions = [tangents[i] for i in moving]
     if use.kind == "value":
-        plan = forward_plan(use.task, use.layouts, cpu.stretch, keep=True)
+        plan = forward_plan(use.task, use.layouts, tiling.stretch, keep=True)
         noting = use._replace(
-            workspace=0 if isinstance(plan, str) or not plan.kept else plan.workspace
+            workspace=0 if isinstance(plan, Refusal) or not plan.kept else plan.workspace
         )
         value, *notes = _primitive.bind(*primals, use=noting)
         linear = noting._replace(kind="tangent", wanted=tuple(use.present[i] for i in moving))
@@ -155,7 +155,7 @@ def _jvp(primals: Sequence[Array], tangents: Sequence[Any], *, use: _Use) -> tup
             *(ad.Zero(jax.typeof(n).to_tangent_aval()) for n in notes),
         ]
 
-    def formula(*moved: Array) -> list[Array]:
+    def formula(*moved: Tensor) -> list[Tensor]:
         operands = dict(enumerate(primals)) | dict(zip(moving, moved, strict=True))
         return use.run(list(operands.values()), "the gradient is to be differentiated again")
 
@@ -170,7 +170,7 @@ def _transpose(cotangents: Sequence[Any], *operands: Any, use: _Use) -> list[Any
     return [None] * count + [value if ad.is_undefined_primal(x) else None for x, value in linear]
 
 
-def _batch(operands: Sequence[Array], axes: Sequence[int | None], *, use: _Use) -> tuple[Any, Any]:
+def _batch(operands: Sequence[Tensor], axes: Sequence[int | None], *, use: _Use) -> tuple[Any, Any]:
     mapped = jax.vmap(lambda *own: use.run(own, "it is under vmap"), in_axes=tuple(axes))
     results = mapped(*operands)
     return results, [0] * len(results)
@@ -192,17 +192,17 @@ def _lower_for_cpu(ctx: Any, *operands: Any, use: _Use) -> Any:
     return _lower(ctx, *operands, use=use, objection=objection)
 
 
-def _call_kernel(use: _Use, task: Task, operands: Sequence[Array]) -> Outcome:
-    plan = forward_plan(task, use.layouts, cpu.stretch, keep=bool(use.workspace))
-    if isinstance(plan, str):
+def _call_kernel(use: _Use, task: Task, operands: Sequence[Tensor]) -> Outcome:
+    plan = forward_plan(task, use.layouts, tiling.stretch, keep=bool(use.workspace))
+    if isinstance(plan, Refusal):
         return plan
     if use.kind == "gradient":
         return _call_backward(use, plan, *use.split(operands))
     call = ffi.caller(plan)
-    if isinstance(call, str):
+    if isinstance(call, Refusal):
         return call
     outputs = call(*operands)
-    return (
+    return Ran(
         [*outputs, jnp.array(True)] if use.workspace else outputs[:1],
         "kernel",
         len(plan.requests),
@@ -212,28 +212,33 @@ def _call_kernel(use: _Use, task: Task, operands: Sequence[Array]) -> Outcome:
 def _call_backward(
     use: _Use,
     forward: Plan,
-    arrays: Sequence[Array],
-    notes: Sequence[Array],
-    incoming: Sequence[Array],
+    arrays: Sequence[Tensor],
+    notes: Sequence[Tensor],
+    incoming: Sequence[Tensor],
 ) -> Outcome:
     kept_by = forward if notes else None
     plan = backward_plan(
-        use.task, use.layouts, cpu.stretch, incoming=use.result, wanted=use.wanted, forward=kept_by
+        use.task,
+        use.layouts,
+        tiling.stretch,
+        incoming=use.result,
+        wanted=use.wanted,
+        forward=kept_by,
     )
-    if isinstance(plan, str):
+    if isinstance(plan, Refusal):
         return plan
     inputs = [*arrays, *incoming]
     if notes:
         again, (workspace, is_filled) = ffi.caller(forward), notes
-        if isinstance(again, str):
+        if isinstance(again, Refusal):
             return again
         # The value may have come from another program, which ran the formula.
         inputs.append(jax.lax.cond(is_filled, lambda: workspace, lambda: again(*arrays)[1]))
     call = ffi.caller(plan)
-    if isinstance(call, str):
+    if isinstance(call, Refusal):
         return call
     found = zip(call(*inputs), use.outputs(), strict=False)
-    return (
+    return Ran(
         [use.backend.sum_to(g, out.shape, out.dtype) for g, out in found],
         "kernel",
         len(plan.requests),

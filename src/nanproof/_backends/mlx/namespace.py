@@ -6,7 +6,7 @@ from typing import Any
 
 import mlx.core as mx
 
-from nanproof._core.typing import Array, ArrayLike
+from nanproof._core.typing import ArrayLike, Tensor
 
 bool = mx.bool_
 
@@ -15,7 +15,7 @@ def __getattr__(name: str) -> Any:
     return getattr(mx, name)
 
 
-def where(condition: Array, x1: ArrayLike, x2: ArrayLike, /) -> Array:
+def where(condition: Tensor, x1: ArrayLike, x2: ArrayLike, /) -> Tensor:
     """MLX's own derivative multiplies by the mask, so a NaN would reach the side not taken."""
     dtype = mx.where(condition, x1, x2).dtype
     if not mx.issubdtype(dtype, mx.floating):
@@ -24,12 +24,12 @@ def where(condition: Array, x1: ArrayLike, x2: ArrayLike, /) -> Array:
     return _select(*mx.broadcast_arrays(mx.stop_gradient(condition), *sides))
 
 
-def _select_back(primals: Sequence[Array], cotangent: Array, _: Array) -> tuple[Array, ...]:
+def _select_back(primals: Sequence[Tensor], cotangent: Tensor, _: Tensor) -> tuple[Tensor, ...]:
     condition = primals[0]
     return mx.zeros_like(condition), where(condition, cotangent, 0), where(condition, 0, cotangent)
 
 
-def _select_along(primals: Sequence[Array], tangents: Sequence[Array | None]) -> Array:
+def _select_along(primals: Sequence[Tensor], tangents: Sequence[Tensor | None]) -> Tensor:
     pairs = zip(primals[1:], tangents[1:], strict=True)
     return where(primals[0], *(mx.zeros_like(x) if step is None else step for x, step in pairs))
 
@@ -40,8 +40,8 @@ _select.jvp(_select_along)
 
 
 def argsort(
-    x: Array, /, *, axis: int = -1, descending: builtins.bool = False, stable: builtins.bool = True
-) -> Array:
+    x: Tensor, /, *, axis: int = -1, descending: builtins.bool = False, stable: builtins.bool = True
+) -> Tensor:
     """MLX's sort is always stable. Its indices are unsigned, and it would differentiate them."""
     x = mx.stop_gradient(x)
     if not descending:
@@ -49,15 +49,15 @@ def argsort(
     return x.shape[axis] - 1 - mx.flip(argsort(mx.flip(x, axis), axis=axis), axis)
 
 
-def argmax(x: Array, /, *, axis: int | None = None, keepdims: builtins.bool = False) -> Array:
+def argmax(x: Tensor, /, *, axis: int | None = None, keepdims: builtins.bool = False) -> Tensor:
     if not x.size:  # MLX refuses even where only the other axes are empty
         return mx.sum(x, axis, keepdims).astype(mx.int64)
     return mx.argmax(mx.stop_gradient(x), axis, keepdims).astype(mx.int64)
 
 
-def take(x: Array, indices: Array, /, *, axis: int | None = None) -> Array:
+def take(x: Tensor, indices: Tensor, /, *, axis: int | None = None) -> Tensor:
     return mx.take(x, mx.stop_gradient(indices), axis)
 
 
-def take_along_axis(x: Array, indices: Array, /, *, axis: int = -1) -> Array:
+def take_along_axis(x: Tensor, indices: Tensor, /, *, axis: int = -1) -> Tensor:
     return mx.take_along_axis(x, mx.stop_gradient(indices), axis)

@@ -10,7 +10,7 @@ from nanproof._backends.numpy import kernels, output_layer
 from nanproof._core.backend import Backend
 from nanproof._core.op import Task
 from nanproof._core.routes import native
-from nanproof._core.typing import Array, ArrayLike, Shape
+from nanproof._core.typing import ArrayLike, Shape, Tensor
 
 # `dtype.name` takes microseconds.
 _COMMON_FLOATS = {np.dtype(name): name for name in ("float32", "float64")}
@@ -23,7 +23,7 @@ class NumpyBackend(Backend):
     routes = (kernels.run, native)
     in_chunks = staticmethod(output_layer.run)
 
-    def dense(self, name: str, array: Array) -> Array:
+    def dense(self, name: str, array: Tensor) -> Tensor:
         return array if array.dtype.isnative else array.astype(array.dtype.newbyteorder())
 
     def plain_float(self, value: ArrayLike) -> str | None:
@@ -33,41 +33,41 @@ class NumpyBackend(Backend):
         plain = type(value) is np.ndarray and _COMMON_DTYPES.get(value.dtype) == dtype
         return plain and value.shape == shape
 
-    def from_numpy(self, array: Any, like: Array) -> Array:
+    def from_numpy(self, array: Any, like: Tensor) -> Tensor:
         return array
 
-    def finish(self, result: Array) -> Array:
+    def finish(self, result: Tensor) -> Tensor:
         return result[()] if result.ndim == 0 else result
 
-    def evaluate(self, task: Task, arrays: Sequence[ArrayLike]) -> Array:
+    def evaluate(self, task: Task, arrays: Sequence[ArrayLike]) -> Tensor:
         with np.errstate(all="ignore"):
             return super().evaluate(task, arrays)
 
-    def dtype_of(self, array: Array) -> str:
+    def dtype_of(self, array: Tensor) -> str:
         return _COMMON_DTYPES.get(array.dtype) or str(array.dtype.name)
 
-    def cast(self, array: Array, dtype: str) -> Array:
+    def cast(self, array: Tensor, dtype: str) -> Tensor:
         return array.astype(dtype, copy=False)
 
-    def contiguous(self, array: Array) -> Array:
+    def contiguous(self, array: Tensor) -> Tensor:
         return array.astype(array.dtype, order="C", copy=False)
 
-    def arange(self, count: Any, like: Array) -> Array:
+    def arange(self, count: Any, like: Tensor) -> Tensor:
         return np.arange(count)
 
-    def sum(self, array: Array) -> Array:
+    def sum(self, array: Tensor) -> Tensor:
         # NumPy sums pairwise only along the axis that is contiguous in memory.
         return np.sum(self.contiguous(array), axis=-1, keepdims=True)
 
-    def pick(self, array: Array, index: Array) -> Array:
+    def pick(self, array: Tensor, index: Tensor) -> Tensor:
         return np.take_along_axis(array, index, axis=-1) if array.shape[-1] else self.sum(array)
 
-    def scatter_sum(self, array: Array, index: Array, count: int) -> Array:
+    def scatter_sum(self, array: Tensor, index: Tensor, count: int) -> Tensor:
         sums = np.zeros((*array.shape[:-1], count), array.dtype)
         np.add.at(sums, (..., index), array)  # type: ignore[arg-type]
         return sums
 
-    def scatter_max(self, array: Array, index: Array, count: int) -> Array:
+    def scatter_max(self, array: Tensor, index: Tensor, count: int) -> Tensor:
         largest = np.full((*array.shape[:-1], count), array.min(initial=0))
         np.maximum.at(largest, (..., index), array)  # type: ignore[arg-type]
         return largest

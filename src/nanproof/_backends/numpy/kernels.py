@@ -9,9 +9,10 @@ import numpy as np
 
 from nanproof._core.dtypes import ITEM_SIZES
 from nanproof._core.op import Task
-from nanproof._core.routes import Outcome
-from nanproof._core.typing import Array, ArrayLike
-from nanproof._kernels import cpu
+from nanproof._core.routes import Outcome, Ran, Refusal
+from nanproof._core.typing import ArrayLike, Tensor
+from nanproof._kernels.cpu import tiling
+from nanproof._kernels.cpu.loader import load
 from nanproof._kernels.plan import PLANS_KEPT, backward_plan, forward_plan
 from nanproof._kernels.request import NUMBERS, Layout
 from nanproof._kernels.threads import allowed_threads
@@ -23,14 +24,14 @@ _ALIGNED_BYTES = 2**16
 
 def run(backend: object, task: Task, arrays: Sequence[ArrayLike]) -> Outcome:
     if not task.op.has_kernel:
-        return ""
+        return None
     described = describe(arrays)
     if described is None:
-        return "an array is of a subclass, or not in native byte order"
+        return Refusal("an array is of a subclass, or not in native byte order")
     executable = forward(task, described[0], keep=False)
-    if isinstance(executable, str):
+    if isinstance(executable, Refusal):
         return executable
-    return launch(executable, described[1])[0], "kernel", len(executable.plan.requests)
+    return Ran(launch(executable, described[1])[0], "kernel", len(executable.plan.requests))
 
 
 def describe(arrays: Sequence[ArrayLike]) -> tuple[tuple[Any, ...], list[Any]] | None:
@@ -56,7 +57,7 @@ def _layout(part: Any) -> Any:
 
 @functools.lru_cache(maxsize=PLANS_KEPT)
 def forward(task: Task, key: tuple[Any, ...], *, keep: bool) -> Any:
-    return cpu.prepare(forward_plan(task, list(map(_layout, key)), cpu.stretch, keep=keep))
+    return load(forward_plan(task, list(map(_layout, key)), tiling.stretch, keep=keep))
 
 
 @functools.lru_cache(maxsize=PLANS_KEPT)
@@ -64,14 +65,14 @@ def backward(task: Task, key: tuple[Any, ...], wanted: tuple[int, ...], kept_by:
     """The key ends with the incoming gradient's. `kept_by` is the executable of the value."""
     *layouts, incoming = map(_layout, key)
     plan = kept_by.plan if kept_by.plan.kept else None
-    return cpu.prepare(
-        backward_plan(task, layouts, cpu.stretch, incoming=incoming, wanted=wanted, forward=plan)
+    return load(
+        backward_plan(task, layouts, tiling.stretch, incoming=incoming, wanted=wanted, forward=plan)
     )
 
 
 def launch(
     executable: Any, inputs: list[Any], thread_limit: int | None = None, *, align: bool = False
-) -> list[Array]:
+) -> list[Tensor]:
     """The results, and the workspace if there is one."""
     outputs = [_empty(layout, align) for layout in executable.plan.outputs]
     buffers = [a if type(a) in NUMBERS else a.ctypes.data for a in (*inputs, *outputs)]
@@ -79,7 +80,7 @@ def launch(
     return outputs
 
 
-def _empty(layout: Layout, align: bool) -> Array:
+def _empty(layout: Layout, align: bool) -> Tensor:
     size = math.prod(layout.shape) * ITEM_SIZES[layout.dtype]
     if size < _ALIGNED_BYTES and not align:
         return np.ndarray(layout.shape, layout.dtype, strides=layout.strides)

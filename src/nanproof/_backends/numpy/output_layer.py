@@ -6,7 +6,7 @@ import numpy as np
 
 from nanproof._core.backend import Backend
 from nanproof._core.op import Task
-from nanproof._core.routes import Outcome
+from nanproof._core.routes import Outcome, Ran, Refusal
 from nanproof._core.typing import ArrayLike
 from nanproof._formulas.projection import EMPTY, Layer, LayerOp
 
@@ -17,9 +17,9 @@ _BLOCK_ENTRIES = 2**20
 def run(backend: Backend, task: Task, arrays: Sequence[ArrayLike]) -> Outcome:
     assert isinstance(task.op, LayerOp)
     if any(array is not None and type(array) is not np.ndarray for array in arrays[:2]):
-        return "an array is of a subclass"
+        return Refusal("an array is of a subclass")
     if not (arrays[0].size and arrays[1].size):
-        return EMPTY
+        return Refusal(EMPTY)
     (settings,), shape = task.options, arrays[0].shape[:-1]
     size = settings.rows_in_a_chunk(*arrays[1].shape)
     block = max(1, _BLOCK_ENTRIES // len(arrays[1]))
@@ -34,7 +34,7 @@ def run(backend: Backend, task: Task, arrays: Sequence[ArrayLike]) -> Outcome:
             products = np.matmul(layer.hidden[chunk], layer.weight.T, out=room[: len(chunk)])
             for rows, part in zip(_pieces(chunk, block), _pieces(products, block), strict=True):
                 scores[rows] = task.op.score(backend, part, layer.at(rows), settings)
-    return scores.reshape(*shape, settings.width), "chunked", 0
+    return Ran(scores.reshape(*shape, settings.width), "chunked")
 
 
 def _pieces(array: ArrayLike, size: int) -> list[ArrayLike]:

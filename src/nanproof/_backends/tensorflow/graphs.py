@@ -1,4 +1,4 @@
-"""A leaner route for TensorFlow graphs: ops' closed forms, as TensorFlow operations.
+"""A faster route for TensorFlow graphs: ops' closed forms, as TensorFlow operations.
 
 They take a fraction of the formula's passes, but must not be differentiated. So the value has the
 closed-form gradient as its custom gradient, and that has the formula's. A SavedModel cannot keep
@@ -12,16 +12,17 @@ from typing import Any
 import tensorflow as tf
 
 from nanproof._backends.tensorflow import internals
+from nanproof._backends.tensorflow.gradients import with_gradients
 from nanproof._backends.tensorflow.operations import TensorFlowOperations
 from nanproof._core.backend import Backend
 from nanproof._core.graph import Level, Node
 from nanproof._core.op import Op, Task
-from nanproof._core.routes import Outcome
-from nanproof._core.typing import Array, ArrayLike
+from nanproof._core.routes import Outcome, Ran, Refusal
+from nanproof._core.typing import ArrayLike, Tensor
 from nanproof._kernels.recorder import kind_of
 
 _PLAIN = TensorFlowOperations()
-_OPERATIONS: dict[str, Callable[..., Array]] = {
+_OPERATIONS: dict[str, Callable[..., Tensor]] = {
     "add": operator.add,
     "sub": operator.sub,
     "mul": operator.mul,
@@ -49,20 +50,20 @@ _OPERATIONS: dict[str, Callable[..., Array]] = {
 
 def run(backend: Backend, task: Task, arrays: Sequence[ArrayLike]) -> Outcome:
     if tf.executing_eagerly() or not task.op.has_kernel:
-        return ""
+        return None
     if internals.has_tangents([array for array in arrays if tf.is_tensor(array)]):
-        return "forward mode has to see the operations"
+        return Refusal("forward mode has to see the operations")
     if internals.is_saving():
-        return "a SavedModel is being traced"
-    lean = _LeanOperations()
-    result = lean.evaluate(task, arrays)
-    return result, "graph" if lean.was_used else "formula", 0
+        return Refusal("a SavedModel is being traced")
+    closed = _ClosedOperations()
+    result = closed.evaluate(task, arrays)
+    return Ran(result, "graph" if closed.was_used else "formula", 0)
 
 
-class _LeanOperations(TensorFlowOperations):
+class _ClosedOperations(TensorFlowOperations):
     was_used = False
 
-    def apply(self, op: Op, *arguments: Any) -> Array:
+    def apply(self, op: Op, *arguments: Any) -> Tensor:
         if not op.in_graphs or (op.kind != "elementwise" and not self.shape(arguments[0])):
             return super().apply(op, *arguments)
         self.was_used = True
@@ -70,7 +71,7 @@ class _LeanOperations(TensorFlowOperations):
 
 
 class _ClosedGraph:
-    def __init__(self, op: Op, arrays: Sequence[Array | None]) -> None:
+    def __init__(self, op: Op, arrays: Sequence[Tensor | None]) -> None:
         self._op, self._arrays, first = op, list(arrays), arrays[0]
         assert op.closed_form is not None
         assert first is not None
@@ -86,15 +87,15 @@ class _ClosedGraph:
             if node is not None
         }
 
-    def _node(self, position: int, array: Array) -> Node:
+    def _node(self, position: int, array: Tensor) -> Node:
         level = Level.ROW if position in self._moving[1:] else Level.ENTRY
         return Node("input", kind_of(array.dtype.name), level)
 
-    def value(self) -> Array:
+    def value(self) -> Tensor:
         value = _compute(self._form.value, self._known)
-        return _with_gradients(value, [self._arrays[i] for i in self._moving], self._gradients)
+        return with_gradients([value], [self._arrays[i] for i in self._moving], self._gradients)[0]
 
-    def _gradients(self, incoming: Array) -> list[Array]:
+    def _gradients(self, incoming: Tensor) -> list[Tensor]:
         # This may be a graph of its own, whose gradient can reach none of the value's tensors.
         *arrays, incoming = (a if a is None else tf.identity(a) for a in (*self._arrays, incoming))
         if internals.is_saving():
@@ -104,42 +105,30 @@ class _ClosedGraph:
         gradients = self._form.gradients(seed)
         inputs = [*(arrays[i] for i in self._moving), incoming]
 
-        def attached(n: int, i: int) -> Array:
-            def second(outer: Array) -> list[Array]:
+        def attached(n: int, i: int) -> Tensor:
+            def second(outer: Tensor) -> list[Tensor]:
                 *own, seed = (a if a is None else tf.identity(a) for a in (*arrays, incoming))
                 sources = [*(own[i] for i in self._moving), seed]
                 first = self._formula_gradients(own, seed)[n]
                 return list(tf.gradients(first, sources, outer, stop_gradients=sources))
 
-            return _with_gradients(_compute(gradients[i], known), inputs, second)
+            return with_gradients([_compute(gradients[i], known)], inputs, second)[0]
 
         return [attached(n, i) for n, i in enumerate(self._moving)]
 
-    def _formula_gradients(self, arrays: Sequence[Array | None], incoming: Array) -> list[Array]:
+    def _formula_gradients(self, arrays: Sequence[Tensor | None], incoming: Tensor) -> list[Tensor]:
         """No tape records while the gradient of a whole `tf.function` is being built."""
         sources = [arrays[i] for i in self._moving]
         value = self._op.formula(_PLAIN, *arrays)
         return list(tf.gradients(value, sources, incoming, stop_gradients=[*sources, incoming]))
 
 
-def _with_gradients(
-    value: Array, inputs: list[Array], gradients: Callable[[Array], list[Array]]
-) -> Array:
-    """`value` comes in as an argument, or TensorFlow would want gradients of v1 variables."""
-
-    @tf.custom_gradient  # type: ignore[untyped-decorator]
-    def attach(value: Array, *_: Array) -> tuple[Array, Callable[[Array], list[Array]]]:
-        return tf.identity(value), lambda g: [None, *gradients(tf.convert_to_tensor(g))]
-
-    return attach(value, *inputs)
-
-
-def _compute(node: Node, known: dict[Node, Array]) -> Array:
+def _compute(node: Node, known: dict[Node, Tensor]) -> Tensor:
     """A node's tensor. `known` starts with the first input, and gains each node computed."""
     if node in known:
         return known[node]
 
-    def in_full(known: dict[Node, Array]) -> Array:
+    def in_full(known: dict[Node, Tensor]) -> Tensor:
         first = next(iter(known.values()))
         if node.op == "constant":
             return tf.constant(node.data, first.dtype)

@@ -6,7 +6,7 @@ If a release drops one, `MISSING` says which, and only the formulas run.
 from collections.abc import Sequence
 
 from nanproof._core.private_names import PrivateNames
-from nanproof._core.typing import Array
+from nanproof._core.typing import Tensor
 
 _private = PrivateNames()
 
@@ -23,7 +23,7 @@ xla_svd = _private("tensorflow.compiler.tf2xla.ops.gen_xla_ops:xla_svd")
 MISSING = _private.missing()
 
 
-def has_tangents(tensors: Sequence[Array]) -> bool:
+def has_tangents(tensors: Sequence[Tensor]) -> bool:
     """Whether forward mode may be following these. It can ignore a custom gradient."""
     return bool(MISSING or (could_record() and _pack_tangents(tensors)[1]))
 

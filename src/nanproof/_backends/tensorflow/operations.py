@@ -14,23 +14,23 @@ from nanproof._core.backend import Backend
 from nanproof._core.dtypes import EPS, FLOATS, INTEGERS
 from nanproof._core.host import host_array, refuse
 from nanproof._core.op import Task
-from nanproof._core.typing import Array, ArrayLike, Shape
+from nanproof._core.typing import ArrayLike, Shape, Tensor
 
 _MOST_AXES = 8  # that TensorFlow's operations commonly take
 _MOST_SWEEPS = 100
 
 
-def _stops_short(a: Array) -> bool:
+def _stops_short(a: Tensor) -> bool:
     """Under XLA, TensorFlow's own decompositions stop at an error of 1e-6 in any dtype."""
     return bool(a.dtype == tf.float64 and internals.is_under_xla() and not internals.MISSING)
 
 
 class TensorFlowOperations(Backend):
     name = "tensorflow"
-    xp = tensorflow_namespace
+    xp: Any = tensorflow_namespace
     has_late_sizes = True
 
-    def dense(self, name: str, array: Array) -> Array:
+    def dense(self, name: str, array: Tensor) -> Tensor:
         if isinstance(array, tf.Tensor):
             return array
         if isinstance(array, tf.RaggedTensor):
@@ -43,10 +43,10 @@ class TensorFlowOperations(Backend):
         plain = isinstance(value, tf.Tensor) and value.dtype.name in FLOATS and value.shape.rank
         return self.dtype_of(value) if plain else None
 
-    def from_numpy(self, array: Any, like: Array) -> Array:
+    def from_numpy(self, array: Any, like: Tensor) -> Tensor:
         return tf.constant(array)
 
-    def operand(self, task: Task, array: ArrayLike, first: Array) -> Array | None:
+    def operand(self, task: Task, array: ArrayLike, first: Tensor) -> Tensor | None:
         tensor = super().operand(task, array, first)
         if tensor is None or tf.executing_eagerly() or not tensor.dtype.is_floating:
             return tensor
@@ -55,17 +55,17 @@ class TensorFlowOperations(Backend):
         # Grappler would regroup the arithmetic on a constant, and divide by way of its reciprocal.
         return tf.raw_ops.PlaceholderWithDefault(input=tensor, shape=tensor.shape)
 
-    def dtype_of(self, array: Array) -> str:
+    def dtype_of(self, array: Tensor) -> str:
         return str(array.dtype.name)
 
     def default_float(self) -> str:
         return "float32"
 
-    def shape(self, array: Array) -> Shape | None:
+    def shape(self, array: Tensor) -> Shape | None:
         shape = array.shape
         return None if shape.rank is None else tuple(shape.as_list())
 
-    def sizes(self, array: Array) -> Sequence[Any]:
+    def sizes(self, array: Tensor) -> Sequence[Any]:
         shape = self.shape(array)
         if shape is None:
             raise ValueError(
@@ -74,15 +74,15 @@ class TensorFlowOperations(Backend):
             )
         return [tf.shape(array)[i] if n is None else n for i, n in enumerate(shape)]
 
-    def late_shape(self, array: Array) -> tuple[Sequence[Any], Any]:
+    def late_shape(self, array: Tensor) -> tuple[Sequence[Any], Any]:
         if array.shape.rank is not None:
             return super().late_shape(array)
         padded = tf.concat([[1] * _MOST_AXES, tf.shape(array)], 0)
         return tf.unstack(padded[-_MOST_AXES:], _MOST_AXES), tf.rank(array)
 
     def assert_shape(
-        self, flag: Any, message: str, shown: Array, arrays: list[Array]
-    ) -> list[Array]:
+        self, flag: Any, message: str, shown: Tensor, arrays: list[Tensor]
+    ) -> list[Tensor]:
         data = [message, "Its shape is", tf.shape(shown)]
         asserted = [] if internals.is_under_xla() else [tf.debugging.Assert(flag, data, _MOST_AXES)]
         with tf.control_dependencies(asserted):
@@ -94,26 +94,26 @@ class TensorFlowOperations(Backend):
         with tf.control_dependencies([refusal]):
             return [tf.identity(array) for array in arrays]
 
-    def length(self, array: Array) -> Any:
+    def length(self, array: Tensor) -> Any:
         shape = self.shape(array)
         return tf.shape(array)[-1] if shape is None or shape[-1] is None else shape[-1]
 
-    def reshape_like(self, array: Array, like: Array) -> Array:
+    def reshape_like(self, array: Tensor, like: Tensor) -> Tensor:
         return tf.reshape(array, tf.shape(like))
 
-    def same_shape(self, a: Array, b: Array) -> bool:
+    def same_shape(self, a: Tensor, b: Tensor) -> bool:
         return bool(a.shape.is_fully_defined() and a.shape == b.shape)
 
-    def is_index(self, index: Array, like: Array) -> Array:
+    def is_index(self, index: Tensor, like: Tensor) -> Tensor:
         return (index >= 0) & (index < tf.cast(self.length(like), index.dtype))
 
-    def arange(self, count: Any, like: Array) -> Array:
+    def arange(self, count: Any, like: Tensor) -> Tensor:
         return tf.range(tf.cast(count, tf.int64))
 
-    def stop_gradient(self, array: Array) -> Array:
+    def stop_gradient(self, array: Tensor) -> Tensor:
         return tf.stop_gradient(array)
 
-    def divide(self, array: Array, divisor: Array) -> Array:
+    def divide(self, array: Tensor, divisor: Tensor) -> Tensor:
         if not internals.has_tangents([array]):
             return array / divisor
         # Forward mode multiplies the slope by the divisor with a tangent of 0, so that slope has to
@@ -122,10 +122,10 @@ class TensorFlowOperations(Backend):
         change = tf.where(tf.math.is_finite(value), array - value, 0)
         return value / divisor + tf.math.divide_no_nan(change, divisor)
 
-    def max(self, array: Array) -> Array:
+    def max(self, array: Tensor) -> Tensor:
         return tf.where(self.length(array) > 0, tf.reduce_max(array, -1, keepdims=True), 0)
 
-    def eigh(self, a: Array) -> tuple[Array, Array]:
+    def eigh(self, a: Tensor) -> tuple[Tensor, Tensor]:
         if not _stops_short(a):
             return super().eigh(a)
         # XLA's `eigh` heeds no tolerance. With no eigenvalue below 0, an SVD has the same vectors.
@@ -133,7 +133,7 @@ class TensorFlowOperations(Backend):
         vectors = tf.linalg.adjoint(self.svd(a + shift)[2])[..., ::-1]
         return tf.reduce_sum(vectors * (a @ vectors), -2), vectors
 
-    def svd(self, a: Array) -> tuple[Array, Array, Array]:
+    def svd(self, a: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         if not _stops_short(a):
             return super().svd(a)
         values, left, right = internals.xla_svd(a, _MOST_SWEEPS, EPS["float64"], "")
@@ -142,44 +142,44 @@ class TensorFlowOperations(Backend):
         square = tf.concat([tf.shape(values), [columns]], 0)
         return self.reshape_like(left[..., :columns], a), values, tf.reshape(right, square)
 
-    def argmax(self, array: Array) -> Array:
+    def argmax(self, array: Tensor) -> Tensor:
         if self.may_be_empty(array):
             padding = tf.fill(tf.concat([tf.shape(array)[:-1], [1]], 0), -math.inf)
             array = tf.concat([array, tf.cast(padding, array.dtype)], -1)
         return self.xp.argmax(array, axis=-1, keepdims=True)
 
-    def pick(self, array: Array, index: Array) -> Array:
+    def pick(self, array: Tensor, index: Tensor) -> Tensor:
         if self.may_be_empty(array):
             return super().pick(array, index)
         return self.take(array, index)
 
-    def take(self, array: Array, indices: Array) -> Array:
+    def take(self, array: Tensor, indices: Tensor) -> Tensor:
         return take_from_rows(array, indices)
 
-    def gather(self, array: Array, index: Array) -> Array:
+    def gather(self, array: Tensor, index: Tensor) -> Tensor:
         return tf.gather(array, index, axis=-1)
 
-    def scatter_sum(self, array: Array, index: Array, count: Any) -> Array:
+    def scatter_sum(self, array: Tensor, index: Tensor, count: Any) -> Tensor:
         sums = tf.math.unsorted_segment_sum(self.move_axis(array, -1, 0), index, count)
         return self.move_axis(sums, 0, -1)
 
-    def scatter_max(self, array: Array, index: Array, count: Any) -> Array:
+    def scatter_max(self, array: Tensor, index: Tensor, count: Any) -> Tensor:
         largest = tf.math.unsorted_segment_max(self.move_axis(array, -1, 0), index, count)
         return self.move_axis(largest, 0, -1)
 
-    def truth(self, flag: Array) -> bool | None:
+    def truth(self, flag: Tensor) -> bool | None:
         return None if tf.is_symbolic_tensor(flag) else bool(flag)
 
-    def assert_in_graph(self, result: Array, flag: Array, message: str) -> Array:
+    def assert_in_graph(self, result: Tensor, flag: Tensor, message: str) -> Tensor:
         # A v1 graph runs only what a result depends on.
         with tf.control_dependencies([tf.debugging.Assert(flag, [message])]):
             return tf.identity(result)
 
-    def fresh_key(self, like: Array, generator: Any) -> Array:
+    def fresh_key(self, like: Tensor, generator: Any) -> Tensor:
         source = tf.random if generator is None else generator
         return tf.cast(source.uniform((2,), 0, 2**32, tf.int64), tf.uint32)
 
-    def key_words(self, seed: ArrayLike) -> Array | None:
+    def key_words(self, seed: ArrayLike) -> Tensor | None:
         """The seed of a stateless operation. No array of seeds by row has its shape."""
         if isinstance(seed, list | tuple) and any(map(tf.is_tensor, seed)):
             seed = tf.stack([tf.cast(word, tf.int64) for word in seed])

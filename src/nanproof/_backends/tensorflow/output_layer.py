@@ -6,15 +6,15 @@ has a custom gradient, and that has the formula's.
 """
 
 from collections.abc import Callable, Sequence
-from typing import Any
 
 import tensorflow as tf
 
 from nanproof._backends.tensorflow import internals
+from nanproof._backends.tensorflow.gradients import with_gradients
 from nanproof._core.backend import Backend
 from nanproof._core.op import Task
-from nanproof._core.routes import Outcome, note, suspended
-from nanproof._core.typing import Array, ArrayLike
+from nanproof._core.routes import Outcome, Ran, Refusal, note, suspended
+from nanproof._core.typing import ArrayLike, Tensor
 from nanproof._formulas.projection import EMPTY, ROW_FIELDS, Layer, LayerOp, live_weight
 
 _DIFFERENTIABLE = ("hidden", "weight", "bias", "smoothing", "temperature")
@@ -22,16 +22,16 @@ _DIFFERENTIABLE = ("hidden", "weight", "bias", "smoothing", "temperature")
 
 def run(backend: Backend, task: Task, arrays: Sequence[ArrayLike]) -> Outcome:
     if internals.has_tangents([array for array in arrays if array is not None]):
-        return "forward mode has to see the operations"
+        return Refusal("forward mode has to see the operations")
     if internals.is_saving():
-        return "a SavedModel is being traced"
+        return Refusal("a SavedModel is being traced")
     if 0 in (*arrays[0].shape, *arrays[1].shape):
-        return EMPTY
+        return Refusal(EMPTY)
     layer = Layer(*(backend.operand(task, x, arrays[0]) for x in arrays))._replace(shares=None)
     shape = backend.sizes(layer.hidden)[:-1]
     layer = layer.with_rows(lambda x: tf.reshape(x, (-1, backend.length(x))))
     scores = _Chunks(backend, task, layer).value()
-    return tf.reshape(scores, (*shape, task.options[0].width)), "chunked", 0
+    return Ran(tf.reshape(scores, (*shape, task.options[0].width)), "chunked")
 
 
 class _Chunks:
@@ -42,7 +42,7 @@ class _Chunks:
         self._names = [name for name in _DIFFERENTIABLE if getattr(layer, name) is not None]
         self._moving = [getattr(layer, name) for name in self._names]
 
-    def _loop(self, step: Callable[..., list[Array]], sums: list[Array]) -> list[Array]:
+    def _loop(self, step: Callable[..., list[Tensor]], sums: list[Tensor]) -> list[Tensor]:
         """Fold `step(rows, chunk, products, *sums)` over the chunks."""
         layer = Layer(*(x if x is None else tf.stop_gradient(x) for x in self._layer))
         total = self._backend.sizes(layer.hidden)[0]
@@ -52,7 +52,7 @@ class _Chunks:
         count = tf.reduce_sum(counts)
         order = tf.argsort(1 - counts, stable=True)
 
-        def body(start: Array, sums: list[Array]) -> tuple[Array, list[Array]]:
+        def body(start: Tensor, sums: list[Tensor]) -> tuple[Tensor, list[Tensor]]:
             places = start + tf.range(size)
             rows = tf.gather(order, tf.minimum(places, count - 1))
             chunk = layer.with_rows(lambda x: tf.gather(x, rows))
@@ -70,16 +70,16 @@ class _Chunks:
         state = tf.constant(0), sums
         return list(tf.while_loop(lambda start, _: start < count, body, state, None, 1)[1])
 
-    def value(self) -> Array:
-        def step(rows: Array, chunk: Layer, products: Array, scores: Array) -> list[Array]:
+    def value(self) -> Tensor:
+        def step(rows: Tensor, chunk: Layer, products: Tensor, scores: Tensor) -> list[Tensor]:
             found = self._score(self._backend, products, chunk, self._settings)
             return [tf.tensor_scatter_nd_add(scores, rows, found)]
 
         shape = self._backend.sizes(self._layer.hidden)[0], self._settings.width
         (scores,) = self._loop(step, [tf.zeros(shape, self._task.dtype)])
-        return _with_gradients([scores], self._moving, self._gradients)[0]
+        return with_gradients([scores], self._moving, self._gradients)[0]
 
-    def _gradients(self, incoming: Array) -> list[Array]:
+    def _gradients(self, incoming: Tensor) -> list[Tensor]:
         # This may be a graph of its own, whose gradient can reach none of the value's tensors.
         moving, incoming = [tf.identity(x) for x in self._moving], tf.identity(incoming)
         if internals.is_saving():
@@ -88,8 +88,8 @@ class _Chunks:
         backend, names, seeds = self._backend, self._names[2:], tf.stop_gradient(incoming)
         weight = tf.stop_gradient(live_weight(backend, self._layer))
 
-        def step(rows: Array, chunk: Layer, products: Array, *sums: Array) -> list[Array]:
-            def score(products: Array, *others: Array) -> list[Array]:
+        def step(rows: Tensor, chunk: Layer, products: Tensor, *sums: Tensor) -> list[Tensor]:
+            def score(products: Tensor, *others: Tensor) -> list[Tensor]:
                 own = chunk._replace(**dict(zip(names, others, strict=True)))
                 return [self._score(backend, products, own, self._settings)]
 
@@ -104,16 +104,16 @@ class _Chunks:
                 for name, total, part in parts
             ]
 
-        def second(*outer: Array) -> list[Array]:
+        def second(*outer: Tensor) -> list[Tensor]:
             return _pull_back(self._formula_gradients, [*moving, incoming], outer)
 
         found = self._loop(step, [tf.zeros_like(tf.stop_gradient(x)) for x in moving])
-        return _with_gradients(found, [*moving, incoming], second)
+        return with_gradients(found, [*moving, incoming], second)
 
-    def _formula_gradients(self, *arrays: Array) -> list[Array]:
+    def _formula_gradients(self, *arrays: Tensor) -> list[Tensor]:
         """From the arrays that move, and then the incoming gradient."""
 
-        def formula(*moving: Array) -> list[Array]:
+        def formula(*moving: Tensor) -> list[Tensor]:
             layer = self._layer._replace(**dict(zip(self._names, moving, strict=True)))
             with suspended():
                 return [self._task.op.formula(self._backend, *layer, self._settings)]
@@ -122,8 +122,8 @@ class _Chunks:
 
 
 def _pull_back(
-    function: Callable[..., list[Array]], sources: Sequence[Array], seeds: Sequence[Array]
-) -> list[Array]:
+    function: Callable[..., list[Tensor]], sources: Sequence[Tensor], seeds: Sequence[Tensor]
+) -> list[Tensor]:
     """No tape records while the gradient of a whole `tf.function` is being built."""
     own, options = [tf.identity(x) for x in sources], {"unconnected_gradients": "zero"}
     if tf.executing_eagerly():
@@ -134,20 +134,3 @@ def _pull_back(
     else:
         found = tf.gradients(function(*own), own, list(seeds), stop_gradients=own, **options)
     return [tf.convert_to_tensor(gradient) for gradient in found]
-
-
-def _with_gradients(
-    values: list[Array], inputs: list[Array], gradients: Callable[..., list[Array]]
-) -> list[Array]:
-    """`values` come in as arguments, or TensorFlow would want gradients of v1 variables."""
-
-    @tf.custom_gradient  # type: ignore[untyped-decorator]
-    def attach(*arrays: Array) -> Any:
-        def backward(*incoming: Array) -> list[Array | None]:
-            pairs = zip(incoming, values, strict=True)
-            seeds = [tf.zeros_like(y) if g is None else tf.convert_to_tensor(g) for g, y in pairs]
-            return [*[None] * len(values), *gradients(*seeds)]
-
-        return [tf.identity(value) for value in arrays[: len(values)]], backward
-
-    return list(attach(*map(tf.stop_gradient, values), *inputs))

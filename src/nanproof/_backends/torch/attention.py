@@ -11,7 +11,8 @@ from nanproof._core import routes
 from nanproof._core.backend import Backend
 from nanproof._core.dtypes import LARGEST, SMALLEST_NORMAL, working
 from nanproof._core.op import Task
-from nanproof._core.typing import Array, ArrayLike
+from nanproof._core.routes import Outcome, Ran, Refusal
+from nanproof._core.typing import ArrayLike, Tensor
 from nanproof._formulas.visibility import (
     simplest_diagonal,
     visible_keys,
@@ -25,23 +26,23 @@ _LARGEST_SCORE = 2.0**8
 _LARGE_SCORES = "a score may be too large for the fused backward pass"
 
 
-def run(backend: Backend, task: Task, arrays: Sequence[ArrayLike]) -> routes.Outcome:
-    if reason := _unfit(task, arrays):
-        return reason
+def run(backend: Backend, task: Task, arrays: Sequence[ArrayLike]) -> Outcome:
+    if refusal := _unfit(task, arrays):
+        return refusal
     is_compiling = torch.compiler.is_compiling()
     if arrays[0].is_cpu and not is_compiling:
         return _on_the_cpu(backend, task, arrays)
     if reason := device_attention.unfit(task, arrays):
-        return reason
+        return Refusal(reason)
     output = device_attention.attend(backend, task, arrays)
     if output.requires_grad and not is_compiling:
         output = _attach(backend, task, output, *arrays)
-    return output, "native", 0
+    return Ran(output, "native")
 
 
-def _on_the_cpu(backend: Backend, task: Task, arrays: Sequence[ArrayLike]) -> routes.Outcome:
+def _on_the_cpu(backend: Backend, task: Task, arrays: Sequence[ArrayLike]) -> Outcome:
     if not _fits_the_cpu(*arrays[:3]):
-        return "it does not take these shapes"
+        return Refusal("it does not take these shapes")
     dtype, (mask, bias, scale) = working(task.dtype), arrays[3:6]
     q, k, v = (_four(backend.cast(x, dtype)) for x in arrays[:3])
     if isinstance(scale, torch.Tensor):
@@ -57,14 +58,14 @@ def _on_the_cpu(backend: Backend, task: Task, arrays: Sequence[ArrayLike]) -> ro
             q, k, v = without_unseen(backend, q, k, v, visible)
             largest = _largest_score(q, k, v, scale, dtype)
         if largest is None:
-            return "an input is not finite, or a score may overflow"
+            return Refusal("an input is not finite, or a score may overflow")
     if bias is not None:
         visible = visible_keys(backend, q, k, mask, None, diagonal)
-        mask, diagonal = bias if visible is None else bias.where(visible, -math.inf), None
-        peaks = mask.detach().amax(-1)
+        mask, diagonal = bias if visible is None else torch.where(visible, bias, -math.inf), None
+        peaks = torch.amax(mask, -1).detach()
         largest += peaks.masked_fill(peaks.isneginf(), 0).abs().max().item()
         if not 2 * largest < LARGEST[dtype]:
-            return "the bias is NaN, or huge throughout a row"
+            return Refusal("the bias is NaN, or huge throughout a row")
 
     k, v = (x.expand(len(q), -1, -1, -1) for x in (k, v))
     attend = (
@@ -78,25 +79,25 @@ def _on_the_cpu(backend: Backend, task: Task, arrays: Sequence[ArrayLike]) -> ro
     if output.requires_grad:
         output = output if largest <= _LARGEST_SCORE else output.detach()
         output = _attach(backend, task, output, *arrays)
-    return output, "native", 0
+    return Ran(output, "native")
 
 
-def _four(x: Array) -> Array:
+def _four(x: Tensor) -> Tensor:
     return x if x is None or x.ndim == 4 else x[(None,) * (4 - x.ndim)]
 
 
 def _attend(
     backend: Backend,
-    q: Array,
-    k: Array,
-    v: Array,
-    mask: Array | None,
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    mask: Tensor | None,
     diagonal: str | None,
     scale: float | None,
-) -> Array:
+) -> Tensor:
     """With no array of queries by keys for the diagonal, where there is a way."""
 
-    def fused(q: Array, mask: Array | None, *, causal: bool = False) -> Array:
+    def fused(q: Tensor, mask: Tensor | None, *, causal: bool = False) -> Tensor:
         return torch.nn.functional.scaled_dot_product_attention(
             q, k, v, _four(mask), is_causal=causal, scale=scale, enable_gqa=k.shape[1] != q.shape[1]
         )
@@ -115,17 +116,17 @@ def _attend(
     return fused(q, visible_keys(backend, q, k, mask, None, diagonal))
 
 
-def _unfit(task: Task, arrays: Sequence[ArrayLike]) -> str:
+def _unfit(task: Task, arrays: Sequence[ArrayLike]) -> Refusal | None:
     if task.options[1] or arrays[-1] is not None:
-        return "it returns no weights, and its dropout has another random stream"
+        return Refusal("it returns no weights, and its dropout has another random stream")
     if not torch.compiler.is_compiling() and internals.is_traced():
         return tensors.TRACED
     if any(type(tensor) not in tensors.PLAIN_TYPES for tensor in tensors.tensors_in(arrays)):
         return tensors.NOT_PLAIN
-    return ""
+    return None
 
 
-def _fits_the_cpu(q: Array, k: Array, v: Array) -> bool:
+def _fits_the_cpu(q: Tensor, k: Tensor, v: Tensor) -> bool:
     leading = zip((1, 1, *q.shape)[-4:-2], (1, 1, *k.shape)[-4:-2], strict=True)
     return bool(
         max(q.ndim, k.ndim) <= 4
@@ -135,7 +136,9 @@ def _fits_the_cpu(q: Array, k: Array, v: Array) -> bool:
     )
 
 
-def _largest_score(q: Array, k: Array, v: Array, scale: float | None, dtype: str) -> float | None:
+def _largest_score(
+    q: Tensor, k: Tensor, v: Tensor, scale: float | None, dtype: str
+) -> float | None:
     """A bound on the scores' size; None if one may overflow, or an input is not finite."""
     try:
         lengths = [torch.linalg.vector_norm(x.detach(), dim=-1).max().item() for x in (q, k, v)]
@@ -151,20 +154,22 @@ class _AnyOrder(torch.autograd.Function):  # type: ignore[misc]
     """Takes the formula's gradient if `output` is detached, or the gradient needs a derivative."""
 
     @staticmethod
-    def forward(ctx: Any, backend: Backend, task: Task, output: Array, *arrays: ArrayLike) -> Array:
+    def forward(
+        ctx: Any, backend: Backend, task: Task, output: Tensor, *arrays: ArrayLike
+    ) -> Tensor:
         ctx.backend, ctx.task = backend, task
         tensors.save(ctx, arrays)
         return output.clone()
 
     @staticmethod
-    def backward(ctx: Any, incoming: Array) -> tuple[Array | None, ...]:
+    def backward(ctx: Any, incoming: Tensor) -> tuple[Tensor | None, ...]:
         count = len(ctx.needs_input_grad) - 3
         is_fused = ctx.needs_input_grad[2]
         if is_fused and not torch.is_grad_enabled() and not internals.is_traced():
             routes.note(ctx.task.op.name, "backward", "native", "", 0)
             return None, None, incoming, *[None] * count
         wanted = tensors.wanted_in(ctx.needs_input_grad[3:])
-        reason = tensors.AGAIN if is_fused else _LARGE_SCORES
+        reason = tensors.AGAIN.reason if is_fused else _LARGE_SCORES
         routes.note(ctx.task.op.name, "backward", "formula", reason, 0)
         with routes.suspended():
             found = tensors.formula_gradients(

@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterator, Sequence
 import torch
 
 from nanproof._backends.torch.operations import TorchOperations, is_capturing
-from nanproof._core.typing import Array
+from nanproof._core.typing import Tensor
 from nanproof._formulas.projection import (
     ROW_FIELDS,
     SCALAR_FIELDS,
@@ -30,14 +30,14 @@ _ALIGNED_ENTRIES = 16
 _OPERATIONS = TorchOperations()
 
 
-def may_read(tensor: Array, settings: Settings) -> bool:
+def may_read(tensor: Tensor, settings: Settings) -> bool:
     """Whether to look at a tensor's values, which on most devices means waiting for them."""
     return bool(
         tensor.is_cpu or (settings.may_wait and not tensor.is_meta and not is_capturing(tensor))
     )
 
 
-def slope_dtype(weight: Array) -> torch.dtype:
+def slope_dtype(weight: Tensor) -> torch.dtype:
     """That of the products which make the gradients. A CPU is no faster in float16."""
     return torch.float32 if weight.is_cpu and weight.dtype == torch.float16 else weight.dtype
 
@@ -46,7 +46,11 @@ class Sweep:
     """`layer` has one axis of rows. It may hold a part of the `classes`, which `score` knows of."""
 
     def __init__(
-        self, score: Callable[[Array, Layer], Array], layer: Layer, settings: Settings, classes: int
+        self,
+        score: Callable[[Tensor, Layer], Tensor],
+        layer: Layer,
+        settings: Settings,
+        classes: int,
     ) -> None:
         weight = layer.weight
         self._wide = wide = torch.promote_types(weight.dtype, torch.float32)
@@ -60,8 +64,8 @@ class Sweep:
         self._slices = _slices(len(weight), max(-(-len(weight) // _CLASS_SLICES), 1024))
 
     def run(
-        self, wanted: Sequence[str] = (), seeds: Array = None
-    ) -> tuple[Array, dict[str, Array]]:
+        self, wanted: Sequence[str] = (), seeds: Tensor = None
+    ) -> tuple[Tensor, dict[str, Tensor]]:
         """The scores, and the `wanted` gradients of `sum(seeds * scores)`. None are halves."""
         layer, weight, wide = self._layer, self._layer.weight, self._wide
         reads, kept = (
@@ -69,7 +73,7 @@ class Sweep:
             torch.arange(len(layer.hidden), device=weight.device),
         )
         if reads:
-            kept, layer = layer.counts.nonzero()[:, 0], layer._replace(counts=None)  # type: ignore[union-attr]
+            kept, layer = layer.counts.nonzero()[:, 0], layer._replace(counts=None)
         scores = weight.new_zeros((len(layer.hidden), self._settings.width), dtype=wide)
         found = {name: weight.new_zeros(getattr(layer, name).shape, dtype=wide) for name in wanted}
         width = len(weight) + (-len(weight) % _ALIGNED_ENTRIES if weight.is_cpu else 0)
@@ -86,7 +90,7 @@ class Sweep:
                 self._pull_back(products, counted_hidden(_OPERATIONS, chunk), weight, rows, found)
         return scores, found
 
-    def _multiply(self, hidden: Array, out: Array) -> None:
+    def _multiply(self, hidden: Tensor, out: Tensor) -> None:
         weight = self._layer.weight
         if weight.dtype == out.dtype:
             torch.mm(hidden, weight.T, out=out)
@@ -98,8 +102,8 @@ class Sweep:
                 out[:, classes] = hidden @ weight[classes].to(out.dtype).T
 
     def _scored(
-        self, products: Array, block: Layer, rows: Array, seeds: Array, found: dict[str, Array]
-    ) -> Array:
+        self, products: Tensor, block: Layer, rows: Tensor, seeds: Tensor, found: dict[str, Tensor]
+    ) -> Tensor:
         """A block's scores. Its products become their gradient, and the others go to `found`."""
         if not found:
             return self._score(products, block)
@@ -123,7 +127,7 @@ class Sweep:
         return scores.detach()
 
     def _pull_back(
-        self, slopes: Array, hidden: Array, weight: Array, rows: Array, found: dict[str, Array]
+        self, slopes: Tensor, hidden: Tensor, weight: Tensor, rows: Tensor, found: dict[str, Tensor]
     ) -> None:
         if "hidden" not in found and "weight" not in found:
             return
@@ -144,17 +148,17 @@ def _slices(length: int, step: int) -> list[slice]:
     return [slice(start, start + step) for start in range(0, length, step)]
 
 
-def is_finite(tensor: Array) -> bool:
+def is_finite(tensor: Tensor) -> bool:
     """With no array of the tensor's size."""
     return not tensor.numel() or bool(torch.stack(tensor.aminmax()).isfinite().all())
 
 
-def _sums_halves_in_float32(tensor: Array) -> bool:
+def _sums_halves_in_float32(tensor: Tensor) -> bool:
     """Whether its device has a product of halves whose result is float32."""
     return bool(tensor.is_cuda and torch.cuda.get_device_capability(tensor.device) >= (8, 0))
 
 
-def _add_product(total: Array, a: Array, b: Array) -> None:
+def _add_product(total: Tensor, a: Tensor, b: Tensor) -> None:
     if a.dtype == total.dtype:
         total.addmm_(a, b)
     elif _sums_halves_in_float32(a):

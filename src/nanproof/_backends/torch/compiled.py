@@ -13,13 +13,14 @@ from typing import Any
 
 import torch
 
-from nanproof._backends.torch import attention, internals, kernels, tensors
+from nanproof._backends.torch import attention, kernels, tensors, tracing
 from nanproof._backends.torch.launch import Kernel, describe, find_kernel
 from nanproof._backends.torch.operations import TorchOperations
 from nanproof._core import routes
 from nanproof._core.backend import Backend, is_python_number
 from nanproof._core.op import Task
-from nanproof._core.typing import Array, ArrayLike
+from nanproof._core.routes import Outcome, Ran, Refusal
+from nanproof._core.typing import ArrayLike, Tensor
 
 _SLOTS = 10  # autograd does not follow a list of optional tensors
 _ARRAYS = ", ".join(f"Tensor? array{i}" for i in range(_SLOTS))
@@ -32,16 +33,8 @@ torch.compiler.assume_constant_result(routes.note)
 
 
 @torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
-def _is_exporting() -> bool:
-    """Traced by torch 2.11, `is_exporting` is always true."""
-    return bool(torch.compiler.is_exporting())
-
-
-@torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
-def _why_not() -> str:
-    if _is_exporting():
-        return "an exported program holds only torch's operations"
-    return "" if routes.setting() == "on" else "the compiler fuses the formula"
+def _has_kernels() -> bool:
+    return routes.setting() == "on"
 
 
 @torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
@@ -49,28 +42,21 @@ def _as_text(*fields: Any) -> str:
     return repr(fields)
 
 
-def run(backend: Backend, task: Task, arrays: Sequence[ArrayLike]) -> routes.Outcome:
+def run(backend: Backend, task: Task, arrays: Sequence[ArrayLike]) -> Outcome:
     """A task as one operator, which chooses its route when it runs."""
+    if not task.op.has_kernel and task.op.name != "attention":
+        return None
+    if (refusal := tracing.refusal(arrays)) is not None:
+        return refusal
     if task.op.name == "attention":
-        is_traced = internals.is_transformed() or _is_exporting()
-        return tensors.TRACED if is_traced else attention.run(backend, task, arrays)
-    if not task.op.has_kernel:
-        return ""
-    if internals.is_transformed():
-        return tensors.TRACED
-    for tensor in tensors.tensors_in(arrays):
-        if type(tensor) not in tensors.PLAIN_TYPES:
-            return tensors.NOT_PLAIN
-        if tensor.device.type != "cpu":
-            return "the compiler fuses the formula"
-    reason: str = _why_not()
-    if reason:
-        return reason
+        return attention.run(backend, task, arrays)
+    if not _has_kernels() or any(x.device.type != "cpu" for x in tensors.tensors_in(arrays)):
+        return Refusal("the compiler fuses the formula")
     slots = [backend.number(a, task, arrays[0]) if is_python_number(a) else a for a in arrays]
     # The width stays out of the text, so that a new one compiles nothing anew.
     fixed = task._replace(options=task.options[task.op.sized :], width=1)
     text = _as_text(task.op.path, *fixed[1:])
-    return _value(text, task.width, len(slots), *slots, *[None] * (_SLOTS - len(slots))), "", 0
+    return Ran(_value(text, task.width, len(slots), *slots, *[None] * (_SLOTS - len(slots))), "")
 
 
 @functools.cache
@@ -84,7 +70,7 @@ def _task(text: str, width: int) -> Task:
     return task._replace(options=(width, *task.options), width=width) if task.op.sized else task
 
 
-def _launch(_: Backend, task: Task, arrays: Sequence[Array], *gradient: Any) -> routes.Outcome:
+def _launch(_: Backend, task: Task, arrays: Sequence[Tensor], *gradient: Any) -> Outcome:
     """The value; or, given `wanted` and the incoming gradient, those gradients."""
     arrays = [*arrays, *gradient[1:]]
     key = describe(arrays)
@@ -93,15 +79,15 @@ def _launch(_: Backend, task: Task, arrays: Sequence[Array], *gradient: Any) -> 
     wanted = gradient[0] if gradient else ()
     kernel = find_kernel(task, key, False, wanted)
     outputs = kernels.launch(kernel, arrays)
-    if isinstance(outputs, str):
+    if isinstance(outputs, Refusal):
         return outputs
     assert isinstance(kernel, Kernel)
-    return outputs[: len(wanted)] if wanted else outputs[0], kernel.name, kernel.launches
+    return Ran(outputs[: len(wanted)] if wanted else outputs[0], kernel.name, kernel.launches)
 
 
 @torch.library.custom_op("nanproof::value", mutates_args=(), schema=f"({_ARGUMENTS}) -> Tensor")  # type: ignore[untyped-decorator]
-def _value(text: str, width: int, count: int, *slots: Array) -> Array:
-    def evaluate(backend: Backend, task: Task, arrays: Sequence[Array]) -> Array:
+def _value(text: str, width: int, count: int, *slots: Tensor) -> Tensor:
+    def evaluate(backend: Backend, task: Task, arrays: Sequence[Tensor]) -> Tensor:
         return backend.evaluate(task, arrays).clone()
 
     return routes.choose(
@@ -115,8 +101,8 @@ def _value(text: str, width: int, count: int, *slots: Array) -> Array:
     schema=f"(Tensor incoming, int[] wanted, {_ARGUMENTS}) -> Tensor[]",
 )
 def _gradients(
-    incoming: Array, wanted: Sequence[int], text: str, width: int, count: int, *slots: Array
-) -> list[Array]:
+    incoming: Tensor, wanted: Sequence[int], text: str, width: int, count: int, *slots: Tensor
+) -> list[Tensor]:
     arguments = _task(text, width), slots[:count], tuple(wanted), incoming
     found = routes.choose("backward", (_launch,), _inside_an_operator, _OPERATIONS, *arguments)
     operands = [slots[i] for i in wanted]
@@ -127,11 +113,11 @@ def _gradients(
 
 
 def _inside_an_operator(
-    backend: Backend, task: Task, arrays: Sequence[Array], wanted: Sequence[int], incoming: Array
-) -> list[Array]:
+    backend: Backend, task: Task, arrays: Sequence[Tensor], wanted: Sequence[int], incoming: Tensor
+) -> list[Tensor]:
     """Autograd is off inside an operator, but `torch.func` still works."""
 
-    def value(*moving: Array) -> Array:
+    def value(*moving: Tensor) -> Tensor:
         replaced = dict(zip(wanted, moving, strict=True))
         return backend.evaluate(task, [replaced.get(i, array) for i, array in enumerate(arrays)])
 
@@ -139,7 +125,7 @@ def _inside_an_operator(
     return [gradient.clone() for gradient in pull_back(incoming)]
 
 
-def _value_type(text: str, width: int, count: int, *slots: Array) -> Array:
+def _value_type(text: str, width: int, count: int, *slots: Tensor) -> Tensor:
     task = _task(text, width)
     shape = torch.broadcast_shapes(*(slot.shape for slot in slots if slot is not None))
     dtype = getattr(torch, task.index_dtype or task.dtype)
@@ -147,17 +133,17 @@ def _value_type(text: str, width: int, count: int, *slots: Array) -> Array:
 
 
 def _gradient_types(
-    incoming: Array, wanted: Sequence[int], text: str, width: int, count: int, *slots: Array
-) -> list[Array]:
+    incoming: Tensor, wanted: Sequence[int], text: str, width: int, count: int, *slots: Tensor
+) -> list[Tensor]:
     return [slots[i].new_empty(slots[i].shape) for i in wanted]
 
 
-def _save(ctx: Any, inputs: Sequence[Any], output: Array) -> None:
+def _save(ctx: Any, inputs: Sequence[Any], output: Tensor) -> None:
     ctx.text, ctx.width, ctx.count, *slots = inputs
     ctx.save_for_backward(*slots)
 
 
-def _backward(ctx: Any, incoming: Array) -> tuple[Array | None, ...]:
+def _backward(ctx: Any, incoming: Tensor) -> tuple[Tensor | None, ...]:
     slots, wanted = ctx.saved_tensors, tensors.wanted_in(tuple(ctx.needs_input_grad[3:]))
     if torch.is_grad_enabled():
         task = _task(ctx.text, ctx.width)

@@ -9,13 +9,14 @@ from typing import Any
 
 import torch
 
-from nanproof._backends.torch import internals, output_layer, tensors
+from nanproof._backends.torch import output_layer, tensors, tracing
 from nanproof._backends.torch.operations import TorchOperations
 from nanproof._core import routes
 from nanproof._core.backend import Backend
 from nanproof._core.dtypes import working
 from nanproof._core.op import Task
-from nanproof._core.typing import Array, ArrayLike
+from nanproof._core.routes import Outcome, Ran, Refusal
+from nanproof._core.typing import ArrayLike, Tensor
 from nanproof._formulas.projection import EMPTY, Layer, Settings
 
 _ARRAYS = ", ".join(f"Tensor? {name}" for name in Layer._fields)
@@ -26,24 +27,13 @@ _OPERATIONS = TorchOperations()
 _MAY_WAIT = False
 
 
-@torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
-def _is_exporting() -> bool:
-    # Traced by torch 2.11, `is_exporting` is always true.
-    return bool(torch.compiler.is_exporting())
-
-
-def run(backend: Backend, task: Task, arrays: Sequence[ArrayLike]) -> routes.Outcome:
-    if internals.is_transformed():
-        return tensors.TRACED
-    if _is_exporting():
-        return "an exported program holds only torch's operations"
-    for tensor in tensors.tensors_in(arrays):
-        if type(tensor) not in tensors.PLAIN_TYPES:
-            return tensors.NOT_PLAIN
+def run(backend: Backend, task: Task, arrays: Sequence[ArrayLike]) -> Outcome:
+    if (refusal := tracing.refusal(arrays)) is not None:
+        return refusal
     if arrays[0].numel() == 0 or arrays[1].numel() == 0:
-        return EMPTY
+        return Refusal(EMPTY)
     wanted = [i for i, x in enumerate(arrays) if tensors.needs_backward([x])]
-    return _value(task.op.path, wanted, *task.options[0][:-1], *arrays)[0], "", 0
+    return Ran(_value(task.op.path, wanted, *task.options[0][:-1], *arrays)[0], "")
 
 
 def _unpacked(arguments: Sequence[Any]) -> tuple[Task, Layer, list[int]]:
@@ -54,7 +44,7 @@ def _unpacked(arguments: Sequence[Any]) -> tuple[Task, Layer, list[int]]:
 
 
 @torch.library.custom_op("nanproof::layer", mutates_args=(), schema=f"({_ARGUMENTS}) -> Tensor[]")  # type: ignore[untyped-decorator]
-def _value(*arguments: Any) -> list[Array]:
+def _value(*arguments: Any) -> list[Tensor]:
     task, layer, wanted = _unpacked(arguments)
     routes.note(task.op.name, "forward", "chunked", "", 0)
     return output_layer.forward(task, layer, wanted)
@@ -65,34 +55,34 @@ def _value(*arguments: Any) -> list[Array]:
     mutates_args=(),
     schema=f"(Tensor incoming, Tensor[] ahead, {_ARGUMENTS}) -> Tensor[]",
 )
-def _gradients(incoming: Array, ahead: list[Array], *arguments: Any) -> list[Array]:
+def _gradients(incoming: Tensor, ahead: list[Tensor], *arguments: Any) -> list[Tensor]:
     task, layer, wanted = _unpacked(arguments)
     routes.note(task.op.name, "backward", "chunked", "", 0)
     return output_layer.backward(task, layer, wanted, incoming, [x.clone() for x in ahead])
 
 
-def _value_types(*arguments: Any) -> list[Array]:
+def _value_types(*arguments: Any) -> list[Tensor]:
     task, layer, wanted = _unpacked(arguments)
     shapes = [(*layer.hidden.shape[:-1], task.options[0].width)]
     if wanted and output_layer.works_ahead(layer):
         flat = layer.with_rows(lambda x: x.flatten(0, -2))
-        shapes += [flat.index.shape, *(flat[i].shape for i in wanted)]  # type: ignore[union-attr]
+        shapes += [flat.index.shape, *(flat[i].shape for i in wanted)]
     return [layer.hidden.new_empty(shape, dtype=getattr(torch, task.dtype)) for shape in shapes]
 
 
-def _gradient_types(incoming: Array, ahead: list[Array], *arguments: Any) -> list[Array]:
+def _gradient_types(incoming: Tensor, ahead: list[Tensor], *arguments: Any) -> list[Tensor]:
     _, layer, wanted = _unpacked(arguments)
-    return [incoming.new_empty(layer[i].shape) for i in wanted]  # type: ignore[union-attr]
+    return [incoming.new_empty(layer[i].shape) for i in wanted]
 
 
-def _save(ctx: Any, inputs: Sequence[Any], output: list[Array]) -> None:
+def _save(ctx: Any, inputs: Sequence[Any], output: list[Tensor]) -> None:
     ctx.options = inputs[:_OPTIONS]
     ctx.mark_non_differentiable(*output[1:])
     ctx.set_materialize_grads(False)
     ctx.save_for_backward(*inputs[_OPTIONS:], *output[1:])
 
 
-def _backward(ctx: Any, incoming: list[Array]) -> tuple[Array | None, ...]:
+def _backward(ctx: Any, incoming: list[Tensor]) -> tuple[Tensor | None, ...]:
     saved, count = ctx.saved_tensors, len(Layer._fields)
     arguments = *ctx.options, *saved[:count]
     task, layer, wanted = _unpacked(arguments)

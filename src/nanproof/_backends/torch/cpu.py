@@ -11,8 +11,10 @@ import torch
 
 from nanproof._backends.torch import internals
 from nanproof._core.dtypes import ITEM_SIZES
+from nanproof._core.routes import Refusal
 from nanproof._core.typing import ArrayLike
-from nanproof._kernels import cpu
+from nanproof._kernels.cpu import tiling
+from nanproof._kernels.cpu.loader import load
 from nanproof._kernels.plan import Plan
 from nanproof._kernels.request import NUMBERS
 from nanproof._kernels.schedule import StretchRule
@@ -26,28 +28,27 @@ _FRESH_BYTES = 2**25
 
 
 def stretch_rule(device: Any) -> StretchRule:
-    return cpu.stretch
+    return tiling.stretch
 
 
-def prepare(plan: Plan, device: Any, like: object) -> Callable[[list[ArrayLike]], str] | str:
+def prepare(plan: Plan, device: Any, like: object) -> Callable[[list[ArrayLike]], None] | Refusal:
     """A function that runs a plan on its buffers, or why there is none."""
-    executable = cpu.prepare(plan)
-    if isinstance(executable, str):
+    executable = load(plan)
+    if isinstance(executable, Refusal):
         return executable
     sizes = [math.prod(layout.shape) * ITEM_SIZES[layout.dtype] for layout in plan.results]
     fresh = [(i, size) for i, size in enumerate(sizes, len(plan.inputs)) if size >= _FRESH_BYTES]
 
-    def launch(arrays: list[ArrayLike]) -> str:
+    def launch(arrays: list[ArrayLike]) -> None:
         buffers = [a if type(a) in NUMBERS else a.data_ptr() for a in arrays]
         if not executable.is_threaded:
             executable.run(buffers)
-            return ""
+            return
         for i, size in fresh:
             _ask_for_huge_pages(buffers[i], size)
         # Torch's workers spin between operations, so threads of our own would fight them for cores.
         pool = 0 if may_be_forked() else _openmp()
         executable.run(buffers, allowed_threads(torch.get_num_threads()), pool)
-        return ""
 
     return launch
 

@@ -16,7 +16,7 @@ from nanproof._backends.torch import internals
 from nanproof._backends.torch.operations import has_autocast
 from nanproof._core.backend import Backend
 from nanproof._core.op import Task
-from nanproof._core.typing import Array, ArrayLike
+from nanproof._core.typing import ArrayLike, Tensor
 from nanproof._formulas.visibility import simplest_diagonal, visible_keys
 
 # The fused backward pass keeps a row's largest score and its log-total in one number, which then
@@ -40,11 +40,11 @@ def unfit(task: Task, arrays: Sequence[ArrayLike]) -> str:
     return ""
 
 
-def _heads(x: Array) -> Any:
+def _heads(x: Tensor) -> Any:
     return x.shape[-3] if x.ndim > 2 else 1
 
 
-def attend(backend: Backend, task: Task, arrays: Sequence[ArrayLike]) -> Array:
+def attend(backend: Backend, task: Task, arrays: Sequence[ArrayLike]) -> Tensor:
     q, k, v, mask, bias, scale = arrays[:6]
     result_dtype, rank = getattr(torch, task.dtype), max(q.ndim, k.ndim, v.ndim)
     dtype = result_dtype
@@ -82,7 +82,7 @@ def attend(backend: Backend, task: Task, arrays: Sequence[ArrayLike]) -> Array:
     return output if dtype == result_dtype else backend.narrow(output, task.dtype)
 
 
-def _four(x: Array, batch: Sequence[int], heads: int | None = None) -> Array:
+def _four(x: Tensor, batch: Sequence[int], heads: int | None = None) -> Tensor:
     """With one axis for the batch. Without `heads`, what broadcasts still does."""
     x = x.reshape((1,) * (3 - x.ndim) + x.shape)
     if heads is None and math.prod(x.shape[:-3]) == 1:
@@ -92,8 +92,8 @@ def _four(x: Array, batch: Sequence[int], heads: int | None = None) -> Array:
 
 
 def _masked(
-    q: Array, k: Array, v: Array, visible: Array | None, bias: Array | None, scale: ArrayLike
-) -> Array:
+    q: Tensor, k: Tensor, v: Tensor, visible: Tensor | None, bias: Tensor | None, scale: ArrayLike
+) -> Tensor:
     if visible is None:
         return _guarded(q, k, v, scale)
     visible = _four(visible, visible.shape[:-3])
@@ -109,7 +109,7 @@ def _masked(
     return _guarded(*cleared, scale, offsets=offsets).where(has_key, 0.0)
 
 
-def _causal(q: Array, k: Array, v: Array, mask: Array | None, scale: ArrayLike) -> Array:
+def _causal(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, scale: ArrayLike) -> Tensor:
     """Not every kernel takes a mask beside its diagonal, so a mask of keys becomes a feature."""
     if mask is None:
         return _guarded(q, k, v, scale, causal=True)
@@ -120,15 +120,15 @@ def _causal(q: Array, k: Array, v: Array, mask: Array | None, scale: ArrayLike) 
 
 
 def _guarded(
-    q: Array,
-    k: Array,
-    v: Array,
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
     scale: ArrayLike,
     *,
-    offsets: Array | None = None,
+    offsets: Tensor | None = None,
     causal: bool = False,
-    repelled: tuple[Array, Array] | None = None,
-) -> Array:
+    repelled: tuple[Tensor, Tensor] | None = None,
+) -> Tensor:
     """The queries and the keys that are `repelled` get a score far below any other."""
     wide = torch.promote_types(q.dtype, torch.float32)
     if isinstance(scale, torch.Tensor) or not _PLAIN_SCALES[0] <= scale <= _PLAIN_SCALES[1]:
@@ -156,18 +156,18 @@ def _guarded(
     return _Doubted.apply(output, is_lost | is_large)
 
 
-def _widened(x: Array, features: int) -> Array:
+def _widened(x: Tensor, features: int) -> Tensor:
     x = x if x.shape[-1] == features else pad(x, (0, features - x.shape[-1]))
     return x if x.stride(-1) == 1 else x.contiguous()
 
 
-def _takes_groups(q: Array, offsets: Array | None) -> bool:
+def _takes_groups(q: Tensor, offsets: Tensor | None) -> bool:
     return bool(q.is_cpu or (q.is_cuda and q.element_size() == 2 and offsets is None))
 
 
 def _by_groups(
-    q: Array, k: Array, v: Array, offsets: Array | None, causal: bool, scale: float
-) -> Array:
+    q: Tensor, k: Tensor, v: Tensor, offsets: Tensor | None, causal: bool, scale: float
+) -> Tensor:
     """A kernel that takes no grouped heads takes one group at a time, with views of its keys."""
     group = q.shape[1] // k.shape[1]
     if group == 1 or _takes_groups(q, offsets):
@@ -181,8 +181,8 @@ def _by_groups(
 
 
 def _fused(
-    q: Array, k: Array, v: Array, offsets: Array | None, causal: bool, scale: float
-) -> Array:
+    q: Tensor, k: Tensor, v: Tensor, offsets: Tensor | None, causal: bool, scale: float
+) -> Tensor:
     if q.is_meta:  # it stands for a card, but torch would choose the unfused steps for it
         offsets = None if offsets is None else offsets.expand(*q.shape[:-1], -1)
         return internals.efficient_attention(q, k, v, offsets, True, 0.0, causal, scale=scale)[0]
@@ -194,10 +194,10 @@ class _Doubted(torch.autograd.Function):  # type: ignore[misc]
     """Makes NaN of any gradient that reaches a query which is in doubt."""
 
     @staticmethod
-    def forward(ctx: Any, output: Array, in_doubt: Array) -> Array:
+    def forward(ctx: Any, output: Tensor, in_doubt: Tensor) -> Tensor:
         ctx.save_for_backward(in_doubt)
         return output.clone()
 
     @staticmethod
-    def backward(ctx: Any, incoming: Array) -> tuple[Array, None]:
+    def backward(ctx: Any, incoming: Tensor) -> tuple[Tensor, None]:
         return incoming.masked_fill(ctx.saved_tensors[0] & (incoming != 0), math.nan), None

@@ -12,93 +12,77 @@ import torch
 
 from nanproof._backends.torch import internals, self_check, tensors
 from nanproof._backends.torch.launch import Kernel, describe, find_kernel
+from nanproof._backends.torch.routed import Pull, Routed, attach
 from nanproof._core.backend import Backend
 from nanproof._core.op import Task
-from nanproof._core.routes import Outcome, choose
-from nanproof._core.typing import Array, ArrayLike
+from nanproof._core.routes import Outcome, Ran, Refusal
+from nanproof._core.typing import ArrayLike, Tensor
 
 
-def _observer() -> str:
+def _observer() -> Refusal | None:
     if internals.is_traced():
         return tensors.TRACED
-    return "a mode has to see the operations" if internals.is_watched() else ""
+    return Refusal("a mode has to see the operations") if internals.is_watched() else None
 
 
 def run(backend: Backend, task: Task, arrays: Sequence[ArrayLike]) -> Outcome:
     if not task.op.has_kernel:
-        return ""
-    if not internals.is_unobserved() and (reason := _observer()):
-        return reason
+        return None
+    if not internals.is_unobserved() and (refusal := _observer()):
+        return refusal
     key = describe(arrays)
     if key is None:
         return tensors.NOT_PLAIN
     backward = tensors.needs_backward(arrays)
     kernel = find_kernel(task, key, backward)
     outputs = launch(kernel, arrays)
-    if isinstance(outputs, str):
+    if isinstance(outputs, Refusal):
         return outputs
     assert isinstance(kernel, Kernel)
-    result = _attach((backend, kernel, outputs), *arrays) if backward else outputs[0]
-    return result, kernel.name, kernel.launches
+    result = attach(_Fused(backend, kernel, outputs), *arrays) if backward else outputs[0]
+    return Ran(result, kernel.name, kernel.launches)
 
 
-def launch(kernel: Kernel | str, arrays: Sequence[ArrayLike]) -> list[Array] | str:
+def launch(kernel: Kernel | Refusal, arrays: Sequence[ArrayLike]) -> list[Tensor] | Refusal:
     """A kernel's outputs, or why there are none."""
-    if isinstance(kernel, str):
+    if isinstance(kernel, Refusal):
         return kernel
     return (
         kernel(arrays) if kernel.trusted else self_check.objection(kernel, arrays) or kernel(arrays)
     )
 
 
-class _Fused(torch.autograd.Function):  # type: ignore[misc]
-    """Attaches the backward kernel to a result that the forward kernel has made."""
+class _Fused(Routed):
+    """A result that the forward kernel has already made."""
 
-    @staticmethod
-    def forward(ctx: Any, state: tuple[Any, ...], *arrays: ArrayLike) -> Array:
-        ctx.backend, ctx.kernel, outputs = state
-        ctx.workspace = outputs[-1] if ctx.kernel.plan.kept else None
-        tensors.save(ctx, arrays)
-        return outputs[0]
+    def __init__(self, backend: Any, kernel: Kernel, outputs: list[Tensor]) -> None:
+        super().__init__(kernel.work.task, backend.without_kernels)
+        self._kernel, self._outputs = kernel, outputs
 
-    @staticmethod
-    def backward(ctx: Any, incoming: Array) -> tuple[Array | None, ...]:
-        arrays, wanted = tensors.saved(ctx), tensors.wanted_in(ctx.needs_input_grad[1:])
-        arguments = ctx, ctx.kernel.work.task, arrays, wanted, incoming
-        found = choose("backward", (_gradients,), _by_formula, *arguments)
-        return None, *tensors.in_place_of(wanted, found, len(arrays))
+    def value(self, arrays: Sequence[ArrayLike], needs_gradients: tuple[bool, ...]) -> Tensor:
+        # The result holds this object, so to hold the result would make a cycle.
+        result, *workspace = self._outputs
+        self._outputs = workspace if self._kernel.plan.kept else []
+        return result
 
-
-_attach = internals.bare_apply(_Fused)
-
-
-def _gradients(
-    ctx: Any, task: Task, arrays: list[ArrayLike], wanted: tuple[int, ...], incoming: Array
-) -> Outcome:
-    """Autograd itself sums a gradient to its operand's shape, and casts it."""
-    if torch.is_grad_enabled():
-        return tensors.AGAIN
-    if torch.compiler.is_compiling() or (not internals.is_unobserved() and _observer()):
-        return tensors.TRACED
-    arrays = [*arrays, incoming]
-    key = describe(arrays)
-    if key is None:
-        return tensors.NOT_PLAIN
-    kept_by = None
-    # A hook on saved tensors may give them back with other strides.
-    if ctx.workspace is not None and key[:-1] == ctx.kernel.work.key:
-        kept_by = ctx.kernel
-        arrays.append(ctx.workspace)
-    kernel = find_kernel(task, key, False, wanted, kept_by)
-    outputs = launch(kernel, arrays)
-    if isinstance(outputs, str):
-        return outputs
-    assert isinstance(kernel, Kernel)
-    return outputs[: len(wanted)], kernel.name, kernel.launches
-
-
-def _by_formula(ctx: Any, *arguments: Any) -> list[Array]:
-    return tensors.formula_gradients(ctx.backend.without_kernels, *arguments)
+    def gradients(self, pull: Pull) -> Outcome:
+        if not internals.is_unobserved() and _observer():
+            return tensors.TRACED
+        arrays = [*pull.arrays, pull.incoming]
+        key = describe(arrays)
+        if key is None:
+            return tensors.NOT_PLAIN
+        kept_by = None
+        # A hook on saved tensors may give them back with other strides.
+        if self._outputs and key[:-1] == self._kernel.work.key:
+            kept_by = self._kernel
+            arrays += self._outputs
+        kernel = find_kernel(self.task, key, False, pull.wanted, kept_by)
+        outputs = launch(kernel, arrays)
+        if isinstance(outputs, Refusal):
+            return outputs
+        assert isinstance(kernel, Kernel)
+        return Ran(outputs[: len(pull.wanted)], kernel.name, kernel.launches)
 
 
 def steps_aside_for_a_mode(task: Task, arrays: Sequence[ArrayLike]) -> bool:
@@ -107,7 +91,7 @@ def steps_aside_for_a_mode(task: Task, arrays: Sequence[ArrayLike]) -> bool:
         return False
     key = describe(arrays) if tensors.needs_backward(arrays) else None
     kernel = "" if key is None else find_kernel(task, key, True)
-    return isinstance(kernel, Kernel) and not self_check.verdict(kernel)
+    return isinstance(kernel, Kernel) and not self_check.has_failed(kernel)
 
 
 @contextlib.contextmanager
@@ -124,6 +108,6 @@ def saving_as_a_kernel_does(arrays: Sequence[ArrayLike]) -> Iterator[None]:
 
 class _Saves(torch.autograd.Function):  # type: ignore[misc]
     @staticmethod
-    def forward(ctx: Any, *arrays: ArrayLike) -> Array:
+    def forward(ctx: Any, *arrays: ArrayLike) -> Tensor:
         tensors.save(ctx, arrays)
         return arrays[0].new_empty(())

@@ -11,8 +11,8 @@ from nanproof._backends.torch import cpu, triton
 from nanproof._backends.torch.tensors import PLAIN_TYPES
 from nanproof._core.dtypes import ITEM_SIZES
 from nanproof._core.op import Task
-from nanproof._core.routes import setting
-from nanproof._core.typing import Array, ArrayLike
+from nanproof._core.routes import Refusal, setting
+from nanproof._core.typing import ArrayLike, Tensor
 from nanproof._kernels.plan import PLANS_KEPT, Plan, backward_plan, forward_plan
 from nanproof._kernels.request import ALIGNMENT, NUMBERS, Layout, dense
 from nanproof._kernels.schedule import StretchRule
@@ -38,7 +38,7 @@ class Kernel:
         self.launches, self.trusted = len(plan.requests), name == cpu.ROUTE
         self._allocators = [_allocator(layout, plan.inputs[0]) for layout in plan.outputs]
 
-    def __call__(self, arrays: Sequence[ArrayLike]) -> list[Array] | str:
+    def __call__(self, arrays: Sequence[ArrayLike]) -> list[Tensor] | Refusal:
         """The results, then the workspace if there is one; or why the launch failed."""
         buffers = [array for array in arrays if array is not None]
         count = len(buffers)
@@ -78,15 +78,15 @@ def kernels_of(device: Any) -> Any:
 
 def build(
     work: Work, stretch_rule: StretchRule | None = None, like: Kernel | None = None
-) -> Kernel | str:
+) -> Kernel | Refusal:
     """The kernel for some work, or why there is none. It shares the code of `like`."""
     place, *others = {part[-1] for part in work.key if type(part) is tuple}
     if others:
-        return "the tensors are on different devices"
+        return Refusal("the tensors are on different devices")
     device = torch.device("cpu") if place is True else place
     kernels = kernels_of(device)
     if kernels is None:
-        return f"no kernels run on {device.type} here"
+        return Refusal(f"no kernels run on {device.type} here")
     layouts = [_layout(*part[:-1]) if type(part) is tuple else part for part in work.key]
     rule = stretch_rule or kernels.stretch_rule(device)
     if work.wanted:
@@ -97,16 +97,18 @@ def build(
         )
     else:
         plan = forward_plan(work.task, layouts, rule, keep=work.keep)
-    if kernels is triton and not isinstance(plan, str):
+    if kernels is triton and not isinstance(plan, Refusal):
         plan = triton.adapt(plan, rule)
-    if isinstance(plan, str):
+    if isinstance(plan, Refusal):
         return plan
     launcher = kernels.prepare(plan, device, like and like.launcher)
-    return launcher if isinstance(launcher, str) else Kernel(work, plan, kernels.ROUTE, launcher)
+    return (
+        launcher if isinstance(launcher, Refusal) else Kernel(work, plan, kernels.ROUTE, launcher)
+    )
 
 
 @functools.lru_cache(maxsize=PLANS_KEPT)
-def find_kernel(*work: Any) -> Kernel | str:
+def find_kernel(*work: Any) -> Kernel | Refusal:
     return build(Work(*work))
 
 
@@ -115,7 +117,7 @@ def _layout(dtype: Any, shape: Sequence[int], strides: Sequence[int], is_aligned
     return Layout(name, tuple(shape), tuple(s * dtype.itemsize for s in strides), False, is_aligned)
 
 
-def _allocator(layout: Layout, first: Layout) -> Callable[[Array], Array]:
+def _allocator(layout: Layout, first: Layout) -> Callable[[Tensor], Tensor]:
     """From the first array to a new tensor, by the cheapest call that gives this layout."""
     dtype, shape = getattr(torch, layout.dtype), layout.shape
     if layout == first:

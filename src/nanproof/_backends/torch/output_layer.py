@@ -1,33 +1,33 @@
 """The output layer's route from eager torch, and its place in autograd."""
 
 from collections.abc import Sequence
-from typing import Any
 
 import torch
 
 from nanproof._backends.torch import chunks, internals, tensors
 from nanproof._backends.torch.operations import is_distributed
+from nanproof._backends.torch.routed import Pull, Routed, attach
 from nanproof._backends.torch.shards import Shards, Whole
-from nanproof._core import routes
 from nanproof._core.backend import Backend
 from nanproof._core.op import Task
-from nanproof._core.typing import Array, ArrayLike
+from nanproof._core.routes import Outcome, Ran, Refusal
+from nanproof._core.typing import ArrayLike, Tensor
 from nanproof._formulas.projection import EMPTY, Layer
 
 _NEARLY_ONE = 1 - 2.0**-16
 
 
-def run(backend: Backend, task: Task, arrays: Sequence[ArrayLike]) -> routes.Outcome:
+def run(backend: Backend, task: Task, arrays: Sequence[ArrayLike]) -> Outcome:
     if internals.is_traced():
         return tensors.TRACED
     given = tensors.tensors_in(arrays)
     if not (all(map(tensors.is_whole, given)) or all(map(is_distributed, given))):
         return tensors.NOT_PLAIN
     if not (arrays[0].numel() and arrays[1].numel()):
-        return EMPTY
+        return Refusal(EMPTY)
     if tensors.needs_backward(arrays):
-        return _attach(backend, task, *arrays), "chunked", 0
-    return forward(task, arrays, ())[0], "chunked", 0
+        return Ran(attach(_InChunks(task, backend.evaluate), *arrays), "chunked")
+    return Ran(forward(task, arrays, ())[0], "chunked")
 
 
 def _held(task: Task, arrays: Sequence[ArrayLike]) -> Whole:
@@ -42,13 +42,13 @@ def works_ahead(layer: Layer) -> bool:
     return layer.shares is not None and chunks.slope_dtype(layer.weight) != torch.float16
 
 
-def forward(task: Task, arrays: Sequence[ArrayLike], wanted: Sequence[int]) -> list[Array]:
+def forward(task: Task, arrays: Sequence[ArrayLike], wanted: Sequence[int]) -> list[Tensor]:
     """The result. If it works ahead, then the seeds that it took, and the `wanted` gradients."""
     held = _held(task, arrays)
     if not (wanted and works_ahead(held.local)):
         return [held.result(held.sweep()[0])]
     # Seeds that sum to 1 overflow no sooner than those of a mean or a sum would.
-    shares: Array = held.local.shares
+    shares: Tensor = held.local.shares
     shares = shares / shares.max() if len(shares) else shares
     seeds = (shares / shares.sum()).nan_to_num_(0)
     scores, found = held.sweep([Layer._fields[i] for i in wanted], seeds)
@@ -59,9 +59,9 @@ def backward(
     task: Task,
     arrays: Sequence[ArrayLike],
     wanted: Sequence[int],
-    incoming: Array,
-    ahead: Sequence[Array],
-) -> list[Array]:
+    incoming: Tensor,
+    ahead: Sequence[Tensor],
+) -> list[Tensor]:
     """The `wanted` gradients. What `forward` made `ahead`, if anything, is used up."""
     held, names = _held(task, arrays), [Layer._fields[i] for i in wanted]
     seeds = held.seeds(incoming)
@@ -71,11 +71,11 @@ def backward(
     else:
         found = [gradient.mul_(factor) for gradient in ahead[1:]]
         if names[0] == "hidden":  # the factor may have overflowed
-            found[0].masked_fill_(~held.local.counts, 0)  # type: ignore[operator]
+            found[0].masked_fill_(~held.local.counts, 0)
     return [held.gradient(name, gradient) for name, gradient in zip(names, found, strict=True)]
 
 
-def _factor(held: Whole, seeds: Array, guessed: Array, *gradients: Array) -> Array | None:
+def _factor(held: Whole, seeds: Tensor, guessed: Tensor, *gradients: Tensor) -> Tensor | None:
     """What turns the `guessed` seeds' `gradients` into the true ones; None if nothing does."""
     if not len(seeds):
         return seeds.new_zeros(())
@@ -92,38 +92,13 @@ def _factor(held: Whole, seeds: Array, guessed: Array, *gradients: Array) -> Arr
     return None if is_smaller and not all(map(chunks.is_finite, gradients)) else factor
 
 
-class _InChunks(torch.autograd.Function):  # type: ignore[misc]
-    @staticmethod
-    def forward(ctx: Any, backend: Backend, task: Task, *arrays: ArrayLike) -> Array:
-        ctx.backend, ctx.task = backend, task
-        ctx.wanted = tensors.wanted_in(ctx.needs_input_grad[2:])
-        tensors.save(ctx, arrays)
-        result, *ctx.ahead = forward(task, arrays, ctx.wanted)
+class _InChunks(Routed):
+    def value(self, arrays: Sequence[ArrayLike], needs_gradients: tuple[bool, ...]) -> Tensor:
+        result, *self._ahead = forward(self.task, arrays, tensors.wanted_in(needs_gradients))
         return result
 
-    @staticmethod
-    def backward(ctx: Any, incoming: Array) -> tuple[Array | None, ...]:
-        arrays = tensors.saved(ctx)
-        arguments = ctx, ctx.task, arrays, ctx.wanted, incoming
-        found = routes.choose("backward", (_gradients,), _by_formula, *arguments)
-        return None, None, *tensors.in_place_of(ctx.wanted, found, len(arrays))
-
-
-_attach = internals.bare_apply(_InChunks)
-
-
-def _gradients(
-    ctx: Any, task: Task, arrays: list[ArrayLike], wanted: tuple[int, ...], incoming: Array
-) -> routes.Outcome:
-    if torch.is_grad_enabled():
-        return tensors.AGAIN
-    if torch.compiler.is_compiling() or internals.is_traced():
-        return tensors.TRACED
-    if not (tensors.is_whole(incoming) or is_distributed(incoming)):
-        return tensors.NOT_PLAIN
-    ahead, ctx.ahead = ctx.ahead, ()  # a second backward pass makes the products again
-    return backward(task, arrays, wanted, incoming, ahead), "chunked", 0
-
-
-def _by_formula(ctx: Any, *arguments: Any) -> list[Array]:
-    return tensors.formula_gradients(ctx.backend.evaluate, *arguments)
+    def gradients(self, pull: Pull) -> Outcome:
+        if not (tensors.is_whole(pull.incoming) or is_distributed(pull.incoming)):
+            return tensors.NOT_PLAIN
+        ahead, self._ahead = self._ahead, []  # a second backward pass makes the products again
+        return Ran(backward(self.task, *pull, ahead), "chunked")

@@ -13,11 +13,13 @@ import torch
 
 from nanproof._backends.torch import internals, kernels, tensors
 from nanproof._backends.torch.operations import TorchOperations
+from nanproof._backends.torch.routed import Pull, Routed, attach
 from nanproof._core import routes
 from nanproof._core.backend import Backend
 from nanproof._core.dtypes import working
 from nanproof._core.op import Op, Task
-from nanproof._core.typing import Array, ArrayLike
+from nanproof._core.routes import Outcome, Ran
+from nanproof._core.typing import ArrayLike, Tensor
 from nanproof._formulas.lean_forms import Totals
 
 # A block is this share of the input, but within these numbers of entries: small enough to bound
@@ -28,23 +30,23 @@ _LEAN_BLOCK = 1 / 32, 2**19, 2**25
 _OPERATIONS = TorchOperations()
 
 
-def run(backend: Backend, task: Task, arrays: Sequence[ArrayLike]) -> routes.Outcome:
+def run(backend: Backend, task: Task, arrays: Sequence[ArrayLike]) -> Outcome:
     if task.axis is None or not task.op.has_kernel or task.op.planner is not None:
-        return ""
+        return None
     given = tensors.tensors_in(arrays)
     if internals.is_traced() or kernels.steps_aside_for_a_mode(task, arrays):
         return tensors.TRACED
     if any(type(tensor) not in tensors.PLAIN_TYPES for tensor in given):
         return tensors.NOT_PLAIN
     if given[0].numel() == 0 or (given[0].is_cpu and routes.setting() == "on"):
-        return ""
-    return evaluate(task, arrays), "portable", 0
+        return None
+    return Ran(evaluate(task, arrays), "portable")
 
 
-def evaluate(task: Task, arrays: Sequence[ArrayLike]) -> Array:
+def evaluate(task: Task, arrays: Sequence[ArrayLike]) -> Tensor:
     if task.op.composite:
         return _InSteps(working(task.dtype)).evaluate(task, arrays)
-    return _attach(task, *arrays)
+    return attach(_InBlocks(task, _OPERATIONS.evaluate), *arrays)
 
 
 class _InSteps(TorchOperations):
@@ -53,18 +55,18 @@ class _InSteps(TorchOperations):
     def __init__(self, dtype: str) -> None:
         self._dtype = dtype
 
-    def widen(self, array: Array, dtype: str, first: Array) -> Array:
+    def widen(self, array: Tensor, dtype: str, first: Tensor) -> Tensor:
         """Arrays of the full size reach only the inner ops, which widen a block at a time."""
         is_full = array.ndim > 1 and array.shape == first.shape and min(array.shape) > 1
         return array if is_full else self.cast(array, dtype)
 
-    def pick(self, array: Array, index: Array) -> Array:
+    def pick(self, array: Tensor, index: Tensor) -> Tensor:
         return self.cast(super().pick(array, index), self._dtype)
 
-    def apply(self, op: Op, *arguments: Any) -> Array:
+    def apply(self, op: Op, *arguments: Any) -> Tensor:
         if op.composite:
             return super().apply(op, *arguments)
-        return _attach(Task(op, self._dtype, -1), *arguments)
+        return evaluate(Task(op, self._dtype, -1), arguments)
 
 
 def _blocks(shape: Sequence[int], axis: int, lean: bool) -> Iterator[tuple[slice, ...]]:
@@ -87,13 +89,12 @@ def _part(array: ArrayLike, block: tuple[slice, ...], axis: int) -> ArrayLike:
     return _OPERATIONS.to_last(array[tuple(cut if n > 1 else slice(None) for cut, n in own)], axis)
 
 
-class _InBlocks(torch.autograd.Function):  # type: ignore[misc]
-    @staticmethod
-    def forward(ctx: Any, task: Task, *arrays: ArrayLike) -> Array:
+class _InBlocks(Routed):
+    def value(self, arrays: Sequence[ArrayLike], needs_gradients: tuple[bool, ...]) -> Tensor:
+        task = self.task
         assert task.axis is not None
         first, axis, form = arrays[0], task.axis, task.op.lean_form
-        ctx.task, ctx.totals = task, []
-        tensors.save(ctx, arrays)
+        self._totals: list[Tensor | None] = []
         result = first.new_empty(task.result_shape(first.shape), dtype=getattr(torch, task.dtype))
         rows = result.unsqueeze(axis) if task.squeeze else result
         for block in _blocks(first.shape, axis, form is not None):
@@ -103,24 +104,19 @@ class _InBlocks(torch.autograd.Function):  # type: ignore[misc]
             else:
                 totals = form(_lean_operands(task, parts), task.dtype).value(out)
                 # Small tensors that outlived their block would split the memory that it frees.
-                ctx.totals = ctx.totals or [_for_every_row(first, axis, t) for t in totals]
-                for kept, own in zip(ctx.totals, totals, strict=True):
+                self._totals = self._totals or [_for_every_row(first, axis, t) for t in totals]
+                for kept, own in zip(self._totals, totals, strict=True):
                     if own is not None:
                         _part(kept, block, axis).copy_(own)
         return result
 
-    @staticmethod
-    def backward(ctx: Any, incoming: Array) -> tuple[Array | None, ...]:
-        arrays, wanted = tensors.saved(ctx), tensors.wanted_in(ctx.needs_input_grad[1:])
-        arguments = ctx, ctx.task, arrays, wanted, incoming
-        found = routes.choose("backward", (_gradients,), _by_formula, *arguments)
-        return None, *tensors.in_place_of(wanted, found, len(arrays))
+    def gradients(self, pull: Pull) -> Outcome:
+        if not tensors.is_whole(pull.incoming):
+            return tensors.TRACED
+        return Ran(_gradients(self.task, pull, self._totals), "portable")
 
 
-_attach = internals.bare_apply(_InBlocks)
-
-
-def _for_every_row(first: Array, axis: int, like: Array | None) -> Array | None:
+def _for_every_row(first: Tensor, axis: int, like: Tensor | None) -> Tensor | None:
     return None if like is None else like.new_empty(first.narrow(axis, 0, 1).shape)
 
 
@@ -132,18 +128,9 @@ def _lean_operands(task: Task, parts: Sequence[ArrayLike]) -> list[ArrayLike]:
     ]
 
 
-def _by_formula(_: Any, *arguments: Any) -> list[Array]:
-    return tensors.formula_gradients(_OPERATIONS.evaluate, *arguments)
-
-
-def _gradients(
-    ctx: Any, task: Task, arrays: list[ArrayLike], wanted: tuple[int, ...], incoming: Array
-) -> routes.Outcome:
+def _gradients(task: Task, pull: Pull, kept_totals: Sequence[Tensor | None]) -> list[Tensor]:
     assert task.axis is not None
-    if torch.is_grad_enabled():
-        return tensors.AGAIN
-    if torch.compiler.is_compiling() or internals.is_traced() or not tensors.is_whole(incoming):
-        return tensors.TRACED
+    arrays, wanted, incoming = pull
     shape, axis, form = arrays[0].shape, task.axis, task.op.lean_form if wanted == (0,) else None
     incoming = incoming.unsqueeze(axis) if task.squeeze else incoming
     # An operand that is broadcast adds up the gradients of several blocks.
@@ -156,15 +143,14 @@ def _gradients(
         parts, outs = ([_part(a, block, axis) for a in group] for group in (arrays, found))
         seed = _part(incoming, block, axis)
         if form is not None:
-            totals = Totals(*(_part(kept, block, axis) for kept in ctx.totals))
+            totals = Totals(*(_part(kept, block, axis) for kept in kept_totals))
             form(_lean_operands(task, parts), task.dtype, totals).gradient(seed, outs[0])
             continue
         for i in wanted:
             parts[i] = parts[i].detach().to(wide).requires_grad_()
         own = task._replace(axis=-1, squeeze=False)
-        for out, part, summed in zip(
-            outs, _by_formula(ctx, own, parts, wanted, seed), sums, strict=True
-        ):
+        slopes = tensors.formula_gradients(_OPERATIONS.evaluate, own, parts, wanted, seed)
+        for out, part, summed in zip(outs, slopes, sums, strict=True):
             part = out.new_zeros(()) if part is None else part
             out.add_(part) if summed else out.copy_(part)
-    return found, "portable", 0
+    return found

@@ -6,7 +6,7 @@ these kernels. The trial runs the same code on fewer rows, and compares it with 
 
 import functools
 import math
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from typing import Any
 
 import torch
@@ -15,7 +15,8 @@ from nanproof._backends.torch import tensors, triton
 from nanproof._backends.torch.launch import Kernel, Key, build, describe
 from nanproof._backends.torch.operations import TorchOperations, is_capturing
 from nanproof._core import routes
-from nanproof._core.typing import Array, ArrayLike
+from nanproof._core.routes import Refusal
+from nanproof._core.typing import ArrayLike, Tensor
 from nanproof._kernels.cuda.variants import VECTOR
 
 # Far above rounding, and far below what a wrong index, mask or sum does.
@@ -26,30 +27,30 @@ _ROWS, _LONG_ROW, _LONG_ROWS = 32, 2**14, 7
 # A draw at a near tie may differ, by rounding alone.
 _OTHER_DRAWS = 0.01
 
-_verdicts: dict[Any, str] = {}
+# For each kernel's code that has been checked, why it failed, or None.
+_verdicts: dict[Hashable, Refusal | None] = {}
 
 
-def _identity(kernel: Kernel) -> Any:
+def _identity(kernel: Kernel) -> Hashable:
     return kernel.work.task, kernel.work.wanted, getattr(kernel.launcher, "identity", None)
 
 
-def verdict(kernel: Kernel) -> str | None:
-    """Why a kernel's code failed its check; "" if it passed, and None if it has had none."""
-    return _verdicts.get(_identity(kernel))
+def has_failed(kernel: Kernel) -> bool:
+    return _verdicts.get(_identity(kernel)) is not None
 
 
-def objection(kernel: Kernel, arrays: Sequence[ArrayLike]) -> str:
-    """Why a kernel may not run on these arrays, or ""."""
-    if (found := verdict(kernel)) is None:
+def objection(kernel: Kernel, arrays: Sequence[ArrayLike]) -> Refusal | None:
+    """Why a kernel may not run on these arrays, if it may not."""
+    if _identity(kernel) not in _verdicts:
         if is_capturing(arrays[0]):
-            return "a kernel cannot be checked during CUDA graph capture"
-        found = _check(kernel, arrays)
-        _verdicts[_identity(kernel)] = found
-    kernel.trusted = not found
-    return found
+            return Refusal("a kernel cannot be checked during CUDA graph capture")
+        verdict = _check(kernel, arrays)  # which may change the kernel's code
+        _verdicts[_identity(kernel)] = verdict
+    kernel.trusted = not has_failed(kernel)
+    return _verdicts[_identity(kernel)]
 
 
-def _check(kernel: Kernel, arrays: Sequence[ArrayLike]) -> str:
+def _check(kernel: Kernel, arrays: Sequence[ArrayLike]) -> Refusal | None:
     # One NaN makes a mean NaN, and one infinity hides the rest, so the edges come by degrees.
     batches = [(), _EDGES[:2], _EDGES] if kernel.work.task.scalar else [(), _EDGES]
     try:
@@ -66,7 +67,7 @@ def _check(kernel: Kernel, arrays: Sequence[ArrayLike]) -> str:
         raise
     except Exception as error:
         return triton.fail(f"`{kernel.work.task.op.name}` did not pass its check: {error}")
-    return ""
+    return None
 
 
 def _compare(kernel: Kernel, arrays: list[ArrayLike]) -> None:
@@ -106,7 +107,7 @@ def _compare(kernel: Kernel, arrays: list[ArrayLike]) -> None:
 
 
 @functools.lru_cache(maxsize=2)
-def _smaller_kernel(real: Kernel, key: Key, kept_by: Kernel | None) -> Kernel | str:
+def _smaller_kernel(real: Kernel, key: Key, kept_by: Kernel | None) -> Kernel | Refusal:
     """Its rows are cut as they are in `real`. Kept, since a second launch goes another way."""
     first = real.plan.requests[0]
     stretch = first.stretch if first.stretches > 1 else 2**62
@@ -120,18 +121,18 @@ def _run(
     real: Kernel,
     arrays: list[ArrayLike],
     kept_by: Kernel | None = None,
-    workspace: Sequence[Array] = (),
-) -> tuple[Kernel, list[Array]]:
+    workspace: Sequence[Tensor] = (),
+) -> tuple[Kernel, list[Tensor]]:
     """Run the code of `real` on smaller arrays."""
     kernel = _smaller_kernel(real, describe(arrays), kept_by)
-    outputs = kernel if isinstance(kernel, str) else kernel([*arrays, *workspace])
-    if isinstance(outputs, str):
-        raise RuntimeError(outputs)
+    outputs = kernel if isinstance(kernel, Refusal) else kernel([*arrays, *workspace])
+    if isinstance(outputs, Refusal):
+        raise RuntimeError(outputs.reason)
     assert isinstance(kernel, Kernel)
     return kernel, outputs
 
 
-def _assert_close(found: Array, expected: Array, noise: float) -> None:
+def _assert_close(found: Tensor, expected: Tensor, noise: float) -> None:
     """An entry whose terms cancel is held to the size of its neighbours, or to `noise`."""
     if not expected.is_floating_point():
         if (share := float((found != expected).float().mean())) > _OTHER_DRAWS:
@@ -196,7 +197,7 @@ def _smaller(kernel: Kernel, shape: Sequence[int]) -> list[int]:
     return sizes
 
 
-def _add_edges(values: Array, axis: int | None, edges: Sequence[float], generator: Any) -> None:
+def _add_edges(values: Tensor, axis: int | None, edges: Sequence[float], generator: Any) -> None:
     """Give each special value rows of its own, in turn with negative, all `-inf` and plain ones.
 
     Short of all the edges, they spare each class that could be a label, so that a loss is finite.

@@ -6,7 +6,7 @@ from typing import Any
 from nanproof._backends.torch.chunks import Sweep
 from nanproof._backends.torch.operations import TorchOperations
 from nanproof._core.op import Task
-from nanproof._core.typing import Array
+from nanproof._core.typing import Tensor
 from nanproof._formulas.projection import ROW_FIELDS, SCALAR_FIELDS, Layer, LayerOp
 
 _OPERATIONS = TorchOperations()
@@ -21,26 +21,26 @@ class Whole:
         self._own = Layer(*(self._part(n, x) for n, x in zip(Layer._fields, layer, strict=True)))
         self.local = self._own.with_rows(lambda x: x.flatten(0, -2))
 
-    def _part(self, name: str, array: Array | None) -> Array | None:
+    def _part(self, name: str, array: Tensor | None) -> Tensor | None:
         return None if array is None else array.detach()
 
-    def _scored(self, products: Array, block: Layer) -> Array:
+    def _scored(self, products: Tensor, block: Layer) -> Tensor:
         return self._score(_OPERATIONS, products, block, self.settings)
 
     def sweep(
-        self, wanted: Sequence[str] = (), seeds: Array = None
-    ) -> tuple[Array, dict[str, Array]]:
+        self, wanted: Sequence[str] = (), seeds: Tensor = None
+    ) -> tuple[Tensor, dict[str, Tensor]]:
         classes = len(self._layer.weight)
         return Sweep(self._scored, self.local, self.settings, classes).run(wanted, seeds)
 
-    def seeds(self, incoming: Array) -> Array:
+    def seeds(self, incoming: Tensor) -> Tensor:
         """The gradient of the result, as that of the local scores."""
         return self._part("index", incoming).flatten(0, -2)  # type: ignore[union-attr]
 
-    def result(self, scores: Array) -> Array:
+    def result(self, scores: Tensor) -> Tensor:
         return scores.reshape(*self._own.hidden.shape[:-1], scores.shape[-1])
 
-    def gradient(self, name: str, local: Array) -> Array:
+    def gradient(self, name: str, local: Tensor) -> Tensor:
         return local.reshape(getattr(self._own, name).shape)
 
 
@@ -72,19 +72,19 @@ class Shards(Whole):
             return self._rows
         return self._classes(None if name in SCALAR_FIELDS else 0)
 
-    def _joined(self, local: Array | None, placements: list[Any], shape: Any = None) -> Array:
+    def _joined(self, local: Tensor | None, placements: list[Any], shape: Any = None) -> Tensor:
         if local is None:
             return None
         like = local.new_empty(local.shape if shape is None else shape, device="meta")
         layout = {"shape": like.shape, "stride": like.stride()}
         return self._tensor.DTensor.from_local(local.contiguous(), self._mesh, placements, **layout)
 
-    def _part(self, name: str, array: Array | None) -> Array | None:
+    def _part(self, name: str, array: Tensor | None) -> Tensor | None:
         if array is None:
             return None
         return array.detach().redistribute(placements=self._placements(name)).to_local()
 
-    def _scored(self, products: Array, block: Layer) -> Array:
+    def _scored(self, products: Tensor, block: Layer) -> Tensor:
         if not any(self._by_class):
             return super()._scored(products, block)
         whole, classes = self._classes(None), len(self._layer.weight)
@@ -95,11 +95,11 @@ class Shards(Whole):
         products = self._joined(products, self._classes(1), (len(products), classes))
         return super()._scored(products, block).redistribute(placements=whole).to_local()
 
-    def result(self, scores: Array) -> Array:
+    def result(self, scores: Tensor) -> Tensor:
         shape = (*self._layer.hidden.shape[:-1], scores.shape[-1])
         return self._joined(super().result(scores), self._rows, shape)
 
-    def gradient(self, name: str, local: Array) -> Array:
+    def gradient(self, name: str, local: Tensor) -> Tensor:
         """A gradient is a partial sum along the axes that split what its array is shared by."""
         array, tensor = getattr(self._layer, name), self._tensor
         if name in ROW_FIELDS:

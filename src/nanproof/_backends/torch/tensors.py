@@ -6,16 +6,17 @@ from collections.abc import Callable, Sequence
 import torch
 
 from nanproof._core.op import Task
-from nanproof._core.typing import Array, ArrayLike
+from nanproof._core.routes import Refusal
+from nanproof._core.typing import ArrayLike, Tensor
 
 PLAIN_TYPES = (torch.Tensor, torch.nn.Parameter)
 _NUMBER_TYPES = frozenset({float, int})
-TRACED = "a transform or a tracer has to see the operations"
-AGAIN = "the gradient is to be differentiated again"
-NOT_PLAIN = "a tensor is of a subclass, or has no memory of its own"
+TRACED = Refusal("a transform or a tracer has to see the operations")
+AGAIN = Refusal("the gradient is to be differentiated again")
+NOT_PLAIN = Refusal("a tensor is of a subclass, or has no memory of its own")
 
 
-def tensors_in(arrays: Sequence[ArrayLike]) -> list[Array]:
+def tensors_in(arrays: Sequence[ArrayLike]) -> list[Tensor]:
     return [array for array in arrays if isinstance(array, torch.Tensor)]
 
 
@@ -36,7 +37,7 @@ def savable(arrays: Sequence[ArrayLike]) -> Sequence[ArrayLike]:
     return arrays
 
 
-def save(ctx: Array, arrays: Sequence[ArrayLike]) -> None:
+def save(ctx: Tensor, arrays: Sequence[ArrayLike]) -> None:
     """Python numbers are kept beside the tensors."""
     ctx.numbers = {}
     if not _NUMBER_TYPES.isdisjoint(map(type, arrays)):
@@ -45,7 +46,7 @@ def save(ctx: Array, arrays: Sequence[ArrayLike]) -> None:
     ctx.save_for_backward(*arrays)
 
 
-def saved(ctx: Array) -> list[ArrayLike]:
+def saved(ctx: Tensor) -> list[ArrayLike]:
     arrays = list(ctx.saved_tensors)
     for i, number in ctx.numbers.items():
         arrays[i] = number
@@ -57,15 +58,15 @@ def wanted_in(needs_input_grad: tuple[bool, ...]) -> tuple[int, ...]:
     return tuple(i for i, needed in enumerate(needs_input_grad) if needed)
 
 
-def in_place_of(wanted: Sequence[int], found: Sequence[Array], count: int) -> list[Array | None]:
+def in_place_of(wanted: Sequence[int], found: Sequence[Tensor], count: int) -> list[Tensor | None]:
     """One gradient for each of `count` arrays: None for those not `wanted`."""
-    gradients: list[Array | None] = [None] * count
+    gradients: list[Tensor | None] = [None] * count
     for i, gradient in zip(wanted, found, strict=True):
         gradients[i] = gradient
     return gradients
 
 
-def is_whole(tensor: Array) -> bool:
+def is_whole(tensor: Tensor) -> bool:
     """False for subclasses, and for the wrappers that stand for a batch of gradients."""
     try:
         tensor.data_ptr()
@@ -75,12 +76,12 @@ def is_whole(tensor: Array) -> bool:
 
 
 def formula_gradients(
-    evaluate: Callable[[Task, Sequence[ArrayLike]], Array],
+    evaluate: Callable[[Task, Sequence[ArrayLike]], Tensor],
     task: Task,
     arrays: Sequence[ArrayLike],
     wanted: Sequence[int],
-    incoming: Array,
-) -> list[Array]:
+    incoming: Tensor,
+) -> list[Tensor]:
     """The `wanted` gradients by way of the formula, with a graph if one is being built."""
     higher_order = torch.is_grad_enabled()
     with torch.enable_grad():

@@ -7,10 +7,10 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
-from nanproof._core.routes import give_up, setting
+from nanproof._core.routes import Refusal, give_up, setting
 from nanproof._core.typing import ArrayLike
-from nanproof._kernels.cpu.sampling import Sampling
-from nanproof._kernels.cuda import sampling, tiling
+from nanproof._kernels.cpu.sampling_plan import Sampling
+from nanproof._kernels.cuda import sampling_plan, tiling
 from nanproof._kernels.plan import Plan
 from nanproof._kernels.request import Request
 from nanproof._kernels.schedule import StretchRule
@@ -23,10 +23,10 @@ ROUTE = "triton"
 _EMULATED_PROCESSORS = 16
 
 #: The latest reason for which a kernel was given up.
-failure = ""
+failure: Refusal | None = None
 
 
-def fail(cause: object) -> str:
+def fail(cause: object) -> Refusal:
     global failure
     failure = give_up("a Triton kernel failed", cause)
     return failure
@@ -47,29 +47,34 @@ def stretch_rule(device: Any) -> StretchRule:
     return functools.partial(tiling.stretch, processors)
 
 
-def adapt(plan: Plan, rule: StretchRule) -> Plan | str:
+def adapt(plan: Plan, rule: StretchRule) -> Plan | Refusal:
     """A plan as a card runs it, or why it cannot."""
     first = plan.requests[0]
     if isinstance(first, Sampling):
-        return sampling.on_a_card(plan, rule)
+        return sampling_plan.on_a_card(plan, rule)
     if not isinstance(first, Request):
-        return "no Triton kernel sorts or scans"
-    return plan if first.working == "float32" else "the Triton kernels compute in float32"
+        return Refusal("no Triton kernel sorts or scans")
+    return plan if first.working == "float32" else Refusal("the Triton kernels compute in float32")
 
 
-def prepare(plan: Plan, device: Any, like: "Launcher | None") -> "Launcher | str":
+def prepare(plan: Plan, device: Any, like: "Launcher | None") -> "Launcher | Refusal":
     try:
         launcher = Launcher(plan, device, like)
     except Exception as error:  # a broken install fails in many ways
         return fail(error)
-    return launcher if all(each.blocks < 2**31 for each in launcher.launches) else "too many rows"
+    return (
+        launcher
+        if all(each.blocks < 2**31 for each in launcher.launches)
+        else Refusal("too many rows")
+    )
 
 
 class Launcher:
-    """Runs a plan on its buffers. It returns why it could not, or ""."""
+    """Runs a plan on its buffers. It returns a refusal if it could not."""
 
     def __init__(self, plan: Plan, device: Any, like: "Launcher | None") -> None:
-        self._plan, self._device, self._failure = plan, device, ""
+        self._plan, self._device = plan, device
+        self._failure: Refusal | None = None
         self.follow(like)
 
     def follow(self, like: "Launcher | None") -> None:
@@ -85,7 +90,7 @@ class Launcher:
         # Code that has not been checked on this device is not trusted.
         self.identity = self._device, *(launch.kernel for launch in self.launches)
 
-    def __call__(self, buffers: list[ArrayLike]) -> str:
+    def __call__(self, buffers: list[ArrayLike]) -> Refusal | None:
         if self._failure:
             return self._failure
         index = self._device.index

@@ -13,9 +13,10 @@ from llvmlite import ir
 from numba.core import cgutils
 
 from nanproof._core.graph import Node, Program, row_values_in, walk
-from nanproof._kernels.cpu import LANES, job
+from nanproof._kernels.cpu import job
 from nanproof._kernels.cpu.memory import Memory, Spacing
 from nanproof._kernels.cpu.stage import Stage
+from nanproof._kernels.cpu.tiling import LANES
 from nanproof._kernels.cpu.totals import Total
 from nanproof._kernels.cpu.vectors import I1, I32, I64, IR, Vectors, filled, lane_numbers
 

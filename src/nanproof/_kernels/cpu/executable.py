@@ -9,28 +9,29 @@ from typing import Any
 from numba.core.codegen import get_host_cpu_features
 from numba.core.config import CPU_FEATURES
 
+from nanproof._core.routes import Refusal
 from nanproof._kernels.cpu import job
 from nanproof._kernels.cpu.driver import driver, write_script
 from nanproof._kernels.cpu.launch import write_job
-from nanproof._kernels.cpu.scanner import write_scan_job
-from nanproof._kernels.cpu.scanning import Scan
-from nanproof._kernels.cpu.segmenter import write_segments_job, write_sorting_job
-from nanproof._kernels.cpu.segmenting import EachSegment, Sorting
+from nanproof._kernels.cpu.scan_kernel import write_scan_job
+from nanproof._kernels.cpu.scan_plan import Scan
+from nanproof._kernels.cpu.segment_kernel import write_segments_job, write_sorting_job
+from nanproof._kernels.cpu.segment_plan import EachSegment, Sorting
 from nanproof._kernels.plan import Plan
 from nanproof._kernels.request import Request
 
 _DRIVER_TYPE = ctypes.CFUNCTYPE(None, ctypes.c_int64, ctypes.c_char_p, *[ctypes.c_int64] * 2)
 
 
-def prepare(plan: Plan) -> "Executable | str":
+def prepare(plan: Plan) -> "Executable | Refusal":
     """Compile a plan, or say why the CPU cannot run it."""
     if (
         any(layout.dtype == "float16" for layout in (*plan.inputs, *plan.results))
         and not _converts_float16()
     ):
-        return "this CPU has no float16 instructions"
+        return Refusal("this CPU has no float16 instructions")
     if any(len(request.batch) > job.OUTER_AXES + 1 for request in plan.requests):
-        return "the strides leave too many batch axes"
+        return Refusal("the strides leave too many batch axes")
     return Executable(plan)
 
 
@@ -59,7 +60,7 @@ def _job_for(request: Any, plan: Plan) -> list[int]:
         return write_sorting_job(request)
     if isinstance(request, EachSegment):
         return write_segments_job(request, plan.inputs)
-    from nanproof._kernels.cpu.sampler import write_sampler_job
+    from nanproof._kernels.cpu.sampling_kernel import write_sampler_job
 
     return write_sampler_job(request, plan.inputs)
 

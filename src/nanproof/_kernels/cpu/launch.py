@@ -5,10 +5,11 @@ import os
 from collections.abc import Sequence
 
 from nanproof._core.dtypes import ITEM_SIZES
-from nanproof._kernels.cpu import LANES, job, tile_rows
+from nanproof._kernels.cpu import job
 from nanproof._kernels.cpu.compiler import compiled
 from nanproof._kernels.cpu.emitter import Variant
 from nanproof._kernels.cpu.memory import Spacing
+from nanproof._kernels.cpu.tiling import LANES, tile_rows
 from nanproof._kernels.request import Layout, Operand, Request
 
 # What a thread claims at once, and the least that is worth waking or starting another for.

@@ -10,7 +10,7 @@ from llvmlite import ir
 from numba.core import cgutils
 
 from nanproof._core.dtypes import ITEM_SIZES
-from nanproof._kernels.cpu import LANES
+from nanproof._kernels.cpu.tiling import LANES
 from nanproof._kernels.cpu.vectors import I8, I64, IR
 
 _LONGEST_STAGED_ROW = 2**14

@@ -5,7 +5,7 @@ import math
 from numba.core import cgutils
 
 from nanproof._core.graph import NO_POSITION
-from nanproof._kernels.cpu import LANES
+from nanproof._kernels.cpu.tiling import LANES
 from nanproof._kernels.cpu.vectors import I32, IR, Vectors, filled
 
 

@@ -13,7 +13,7 @@ from numba.core import cgutils
 
 from nanproof._core.dtypes import LARGEST, SMALLEST_NORMAL
 from nanproof._core.graph import Node
-from nanproof._kernels.cpu import LANES
+from nanproof._kernels.cpu.tiling import LANES
 
 IR: TypeAlias = Any
 

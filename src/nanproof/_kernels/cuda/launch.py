@@ -11,8 +11,8 @@ import numpy as np
 
 from nanproof._core.graph import Program
 from nanproof._core.typing import ArrayLike
-from nanproof._kernels.cuda import sampler
-from nanproof._kernels.cuda.sampling import Drawing
+from nanproof._kernels.cuda import sampling_kernel
+from nanproof._kernels.cuda.sampling_plan import Drawing
 from nanproof._kernels.cuda.source import write_source
 from nanproof._kernels.cuda.variants import Variant, choose_variant, steps_of
 from nanproof._kernels.plan import PLANS_KEPT, Plan
@@ -86,4 +86,4 @@ def launch_of(request: Request | Drawing, plan: Plan, like: Launch | None) -> La
         return ProgramLaunch(request, plan, like.variant if like else None)
     sizes = request.length, request.room, request.draws, int(request.is_ranked), *request.offsets
     buffers = len(plan.inputs), len(plan.inputs) + 1
-    return Launch(sampler.draw_rows, request.rows, sampler.WARPS, buffers, sizes)
+    return Launch(sampling_kernel.draw_rows, request.rows, sampling_kernel.WARPS, buffers, sizes)

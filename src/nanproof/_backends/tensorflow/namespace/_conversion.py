@@ -15,7 +15,7 @@ from nanproof._backends.tensorflow.namespace._dtypes import (
     result_type,
     with_scalar,
 )
-from nanproof._core.typing import Array, ArrayLike
+from nanproof._core.typing import ArrayLike, Tensor
 
 Device: TypeAlias = str | None
 
@@ -28,7 +28,7 @@ def placed(device: Device) -> contextlib.AbstractContextManager[Any]:
     return tf.device(device) if device else contextlib.nullcontext()
 
 
-def astype(x: Array, dtype: DType, /, *, copy: bool = True, device: Device = None) -> Array:
+def astype(x: Tensor, dtype: DType, /, *, copy: bool = True, device: Device = None) -> Tensor:
     """Tensors never change, so only a move to `device` copies one that has the dtype already."""
     x = as_tensor(x)
     if device:
@@ -39,7 +39,7 @@ def astype(x: Array, dtype: DType, /, *, copy: bool = True, device: Device = Non
     return tf.cast(x, dtype)
 
 
-def _from_host(obj: ArrayLike, dtype: DType) -> Array:
+def _from_host(obj: ArrayLike, dtype: DType) -> Tensor:
     leaves = tf.nest.flatten(obj)
     if any(tf.is_tensor(leaf) for leaf in leaves):
         if dtype is None:
@@ -56,7 +56,7 @@ def _from_host(obj: ArrayLike, dtype: DType) -> Array:
 
 def asarray(
     obj: ArrayLike, /, *, dtype: DType = None, device: Device = None, copy: bool | None = None
-) -> Array:
+) -> Tensor:
     if copy is False and not (isinstance(obj, tf.Tensor) and dtype in (None, obj.dtype)):
         raise ValueError("`copy` is False, but only a tensor of the same dtype needs no copy.")
     if tf.is_tensor(obj):
@@ -66,7 +66,7 @@ def asarray(
         return _from_host(obj, dtype)
 
 
-def from_dlpack(x: Any, /, *, device: Device = None, copy: bool | None = None) -> Array:
+def from_dlpack(x: Any, /, *, device: Device = None, copy: bool | None = None) -> Tensor:
     if tf.is_tensor(x):
         return asarray(x, device=device, copy=copy)
     if x.__dlpack_device__()[0] == _DLPACK_CPU:
@@ -80,20 +80,20 @@ def from_dlpack(x: Any, /, *, device: Device = None, copy: bool | None = None) -
     return asarray(tf.raw_ops.DeepCopy(x=shared) if copy else shared, device=device)
 
 
-def as_tensor(x: ArrayLike) -> Array:
+def as_tensor(x: ArrayLike) -> Tensor:
     if isinstance(x, tf.Tensor):
         return x
     return tf.convert_to_tensor(x) if tf.is_tensor(x) else _from_host(x, None)
 
 
-def as_inexact(x: ArrayLike) -> Array:
+def as_inexact(x: ArrayLike) -> Tensor:
     """A float or complex tensor; integers become the default float."""
     x = as_tensor(x)
     dtype = x.dtype
     return x if dtype.is_floating or dtype.is_complex else tf.cast(x, DEFAULTS[float])
 
 
-def _beside(tensor: Array, value: ArrayLike) -> tuple[Array, Array]:
+def _beside(tensor: Tensor, value: ArrayLike) -> tuple[Tensor, Tensor]:
     """A tensor, and host data in its dtype."""
     dtype = tensor.dtype
     if type(value) not in DEFAULTS:
@@ -106,7 +106,7 @@ def _beside(tensor: Array, value: ArrayLike) -> tuple[Array, Array]:
     return (tensor if common is dtype else tf.cast(tensor, common)), scalar
 
 
-def promote_pair(x1: ArrayLike, x2: ArrayLike) -> tuple[Array, Array]:
+def promote_pair(x1: ArrayLike, x2: ArrayLike) -> tuple[Tensor, Tensor]:
     """Two operands in their common dtype. Host data takes that of the tensor beside it."""
     first, second = isinstance(x1, tf.Tensor), isinstance(x2, tf.Tensor)
     if first and second:
@@ -122,7 +122,7 @@ def promote_pair(x1: ArrayLike, x2: ArrayLike) -> tuple[Array, Array]:
     return x1, x2
 
 
-def promote(*operands: ArrayLike) -> list[Array]:
+def promote(*operands: ArrayLike) -> list[Tensor]:
     """Any number of operands in their common dtype."""
     tensors = [x for x in operands if tf.is_tensor(x)]
     arrays = tensors or [asarray(x) for x in operands if type(x) not in DEFAULTS]
@@ -131,7 +131,7 @@ def promote(*operands: ArrayLike) -> list[Array]:
     return [asarray(x, dtype=dtype) for x in operands]
 
 
-def without_halves(operation: Callable[..., Any], *operands: Array) -> Any:
+def without_halves(operation: Callable[..., Any], *operands: Tensor) -> Any:
     """Run on float32 in place of halves, which lose too much in sums and lack some kernels."""
     dtype = operands[0].dtype
     if dtype.size != 2 or dtype not in HALVES:
@@ -140,7 +140,7 @@ def without_halves(operation: Callable[..., Any], *operands: Array) -> Any:
     return tf.nest.map_structure(lambda x: tf.cast(x, dtype) if x.dtype.is_floating else x, results)
 
 
-def without_rare_integers(operation: Callable[..., Array], *operands: Array) -> Array:
+def without_rare_integers(operation: Callable[..., Tensor], *operands: Tensor) -> Tensor:
     """Run on int64 in place of the integers that lack kernels; sums and products wrap alike."""
     dtype = operands[0].dtype
     if not dtype.is_integer or dtype in (tf.int32, tf.int64):

@@ -11,7 +11,7 @@ from nanproof._backends.tensorflow.namespace._dtypes import DEFAULTS, DType, res
 from nanproof._backends.tensorflow.namespace._elementwise import Binary
 from nanproof._backends.tensorflow.namespace._manipulation import broadcast_arrays
 from nanproof._backends.tensorflow.namespace._shapes import Size, shape_vector, size_along
-from nanproof._core.typing import Array, ArrayLike
+from nanproof._core.typing import ArrayLike, Tensor
 
 
 def _range_length(start: ArrayLike, stop: ArrayLike, step: ArrayLike, whole: bool) -> Size:
@@ -32,7 +32,7 @@ def arange(
     *,
     dtype: DType = None,
     device: Device = None,
-) -> Array:
+) -> Tensor:
     if stop is None:
         start, stop = 0, start
     bounds = (start, stop, step)
@@ -57,7 +57,7 @@ def linspace(
     dtype: DType = None,
     device: Device = None,
     endpoint: bool = True,
-) -> Array:
+) -> Tensor:
     with np.errstate(all="ignore"):
         points = np.linspace(start + 0.0, stop + 0.0, num, endpoint=endpoint)
     if dtype is None:
@@ -65,46 +65,48 @@ def linspace(
     return asarray(points, dtype=dtype, device=device)
 
 
-def full(shape: Any, fill_value: ArrayLike, *, dtype: DType = None, device: Device = None) -> Array:
+def full(
+    shape: Any, fill_value: ArrayLike, *, dtype: DType = None, device: Device = None
+) -> Tensor:
     with placed(device):
         return tf.fill(shape_vector(shape), asarray(fill_value, dtype=dtype))
 
 
-def zeros(shape: Any, *, dtype: DType = None, device: Device = None) -> Array:
+def zeros(shape: Any, *, dtype: DType = None, device: Device = None) -> Tensor:
     return full(shape, 0.0, dtype=dtype, device=device)
 
 
-def ones(shape: Any, *, dtype: DType = None, device: Device = None) -> Array:
+def ones(shape: Any, *, dtype: DType = None, device: Device = None) -> Tensor:
     return full(shape, 1.0, dtype=dtype, device=device)
 
 
-def empty(shape: Any, *, dtype: DType = None, device: Device = None) -> Array:
+def empty(shape: Any, *, dtype: DType = None, device: Device = None) -> Tensor:
     return zeros(shape, dtype=dtype, device=device)
 
 
 def full_like(
-    x: Array, /, fill_value: ArrayLike, *, dtype: DType = None, device: Device = None
-) -> Array:
+    x: Tensor, /, fill_value: ArrayLike, *, dtype: DType = None, device: Device = None
+) -> Tensor:
     x = as_tensor(x)
     with placed(device):
         return tf.fill(tf.shape(x), asarray(fill_value, dtype=dtype or x.dtype))
 
 
-def zeros_like(x: Array, /, *, dtype: DType = None, device: Device = None) -> Array:
+def zeros_like(x: Tensor, /, *, dtype: DType = None, device: Device = None) -> Tensor:
     with placed(device):
         return tf.zeros_like(x, dtype)
 
 
-def ones_like(x: Array, /, *, dtype: DType = None, device: Device = None) -> Array:
+def ones_like(x: Tensor, /, *, dtype: DType = None, device: Device = None) -> Tensor:
     with placed(device):
         return tf.ones_like(x, dtype)
 
 
-def empty_like(x: Array, /, *, dtype: DType = None, device: Device = None) -> Array:
+def empty_like(x: Tensor, /, *, dtype: DType = None, device: Device = None) -> Tensor:
     return zeros_like(x, dtype=dtype, device=device)
 
 
-def _beside_diagonal(compare: Binary, rows: Size, columns: Size, k: int) -> Array:
+def _beside_diagonal(compare: Binary, rows: Size, columns: Size, k: int) -> Tensor:
     """For each entry of a matrix, compare how far above the main diagonal it lies with `k`."""
     offsets = tf.range(tf.cast(columns, tf.int64)) - tf.range(tf.cast(rows, tf.int64))[:, None]
     return compare(offsets, min(max(k, tf.int64.min), tf.int64.max))
@@ -112,27 +114,27 @@ def _beside_diagonal(compare: Binary, rows: Size, columns: Size, k: int) -> Arra
 
 def eye(
     n_rows: Size, n_cols: Size = None, /, *, k: int = 0, dtype: DType = None, device: Device = None
-) -> Array:
+) -> Tensor:
     with placed(device):
         diagonal = _beside_diagonal(tf.equal, n_rows, n_rows if n_cols is None else n_cols, k)
         return tf.cast(diagonal, dtype or DEFAULTS[float])
 
 
-def _triangle(x: Array, compare: Binary, k: int) -> Array:
+def _triangle(x: Tensor, compare: Binary, k: int) -> Tensor:
     x = as_tensor(x)
     kept = _beside_diagonal(compare, size_along(x, -2), size_along(x, -1), k)
     return tf.where(kept, x, tf.zeros((), x.dtype))
 
 
-def tril(x: Array, /, *, k: int = 0) -> Array:
+def tril(x: Tensor, /, *, k: int = 0) -> Tensor:
     return _triangle(x, tf.less_equal, k)
 
 
-def triu(x: Array, /, *, k: int = 0) -> Array:
+def triu(x: Tensor, /, *, k: int = 0) -> Tensor:
     return _triangle(x, tf.greater_equal, k)
 
 
-def meshgrid(*arrays: Array, indexing: Literal["xy", "ij"] = "xy") -> tuple[Array, ...]:
+def meshgrid(*arrays: Tensor, indexing: Literal["xy", "ij"] = "xy") -> tuple[Tensor, ...]:
     if indexing not in ("xy", "ij"):
         raise ValueError(f"`indexing` must be 'xy' or 'ij', got {indexing!r}.")
     axes = list(range(len(arrays)))

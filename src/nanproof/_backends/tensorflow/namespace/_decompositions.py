@@ -15,80 +15,80 @@ from nanproof._backends.tensorflow.namespace._conversion import (
 from nanproof._backends.tensorflow.namespace._dtypes import INDEX, finfo
 from nanproof._backends.tensorflow.namespace._elementwise import with_value
 from nanproof._backends.tensorflow.namespace._shapes import broadcast_leading, size_along
-from nanproof._core.typing import Array, ArrayLike
+from nanproof._core.typing import ArrayLike, Tensor
 
 
 class EigResult(NamedTuple):
-    eigenvalues: Array
-    eigenvectors: Array
+    eigenvalues: Tensor
+    eigenvectors: Tensor
 
 
 class QRResult(NamedTuple):
-    Q: Array
-    R: Array
+    Q: Tensor
+    R: Tensor
 
 
 class SlogdetResult(NamedTuple):
-    sign: Array
-    logabsdet: Array
+    sign: Tensor
+    logabsdet: Tensor
 
 
 class SVDResult(NamedTuple):
-    U: Array
-    S: Array
-    Vh: Array
+    U: Tensor
+    S: Tensor
+    Vh: Tensor
 
 
-def _on_matrices(operation: Callable[[Array], Any], x: Array) -> Any:
+def _on_matrices(operation: Callable[[Tensor], Any], x: Tensor) -> Any:
     x = as_inexact(x)
     if x.shape.rank in (0, 1):
         raise ValueError(f"`x` must have at least two axes, got shape {x.shape}.")
     return without_halves(operation, x)
 
 
-def cholesky(x: Array, /, *, upper: bool = False) -> Array:
+def cholesky(x: Tensor, /, *, upper: bool = False) -> Tensor:
     lower = _on_matrices(tf.linalg.cholesky, x)
     return tf.linalg.adjoint(lower) if upper else lower
 
 
-def det(x: Array, /) -> Array:
+def det(x: Tensor, /) -> Tensor:
     return _on_matrices(tf.linalg.det, x)
 
 
-def slogdet(x: Array, /) -> SlogdetResult:
+def slogdet(x: Tensor, /) -> SlogdetResult:
     sign, logarithm = _on_matrices(tf.linalg.slogdet, x)
     return SlogdetResult(sign, tf.math.real(logarithm))
 
 
-def inv(x: Array, /) -> Array:
+def inv(x: Tensor, /) -> Tensor:
     return _on_matrices(tf.linalg.inv, x)
 
 
-def solve(x1: Array, x2: Array, /) -> Array:
+def solve(x1: Tensor, x2: Tensor, /) -> Tensor:
     x1, x2 = map(as_inexact, promote_pair(x1, x2))
     if x2.shape.rank == 1:
         return solve(x1, x2[:, None])[..., 0]
     return without_halves(tf.linalg.solve, *broadcast_leading(x1, x2, kept=2))
 
 
-def eig(x: Array, /) -> EigResult:
+def eig(x: Tensor, /) -> EigResult:
     return EigResult(*_on_matrices(tf.linalg.eig, x))
 
 
-def eigvals(x: Array, /) -> Array:
+def eigvals(x: Tensor, /) -> Tensor:
     return eig(x).eigenvalues
 
 
-def eigh(x: Array, /) -> EigResult:
+def eigh(x: Tensor, /) -> EigResult:
     values, vectors = _on_matrices(tf.linalg.eigh, x)
     return EigResult(tf.math.real(values), vectors)
 
 
-def eigvalsh(x: Array, /) -> Array:
+def eigvalsh(x: Tensor, /) -> Tensor:
     return tf.math.real(_on_matrices(tf.linalg.eigvalsh, x))
 
 
-def _scaled_qr(x: Array, complete: bool) -> tuple[Array, Array]:
+def _scaled_qr(x: Tensor, complete: bool) -> tuple[Tensor, Tensor]:
     """TensorFlow squares the entries, so bring the largest near 1, by an exact factor."""
     largest = tf.stop_gradient(tf.reduce_max(tf.abs(x), [-2, -1], keepdims=True))
     exponent = tf.round(tf.math.log(largest) / math.log(2))
@@ -99,22 +99,22 @@ def _scaled_qr(x: Array, complete: bool) -> tuple[Array, Array]:
     return q, r * tf.cast(two**exponent, x.dtype)
 
 
-def qr(x: Array, /, *, mode: Literal["reduced", "complete"] = "reduced") -> QRResult:
+def qr(x: Tensor, /, *, mode: Literal["reduced", "complete"] = "reduced") -> QRResult:
     if mode not in ("reduced", "complete"):
         raise ValueError(f"`mode` must be 'reduced' or 'complete', got {mode!r}.")
     return QRResult(*_on_matrices(lambda x: _scaled_qr(x, mode == "complete"), x))
 
 
-def svd(x: Array, /, *, full_matrices: bool = True) -> SVDResult:
+def svd(x: Tensor, /, *, full_matrices: bool = True) -> SVDResult:
     values, left, right = _on_matrices(lambda x: tf.linalg.svd(x, full_matrices), x)
     return SVDResult(left, values, tf.linalg.adjoint(right))
 
 
-def svdvals(x: Array, /) -> Array:
+def svdvals(x: Tensor, /) -> Tensor:
     return _on_matrices(lambda x: tf.linalg.svd(x, compute_uv=False), x)
 
 
-def _significant(values: Array, x: Array, rtol: ArrayLike) -> Array:
+def _significant(values: Tensor, x: Tensor, rtol: ArrayLike) -> Tensor:
     """Which of the singular values of `x` are more than rounding error."""
     if rtol is None:
         longer_side = tf.maximum(size_along(x, -2), size_along(x, -1))
@@ -122,12 +122,12 @@ def _significant(values: Array, x: Array, rtol: ArrayLike) -> Array:
     return values > asarray(rtol, dtype=values.dtype)[..., None] * values[..., :1]
 
 
-def matrix_rank(x: Array, /, *, rtol: ArrayLike = None) -> Array:
+def matrix_rank(x: Tensor, /, *, rtol: ArrayLike = None) -> Tensor:
     x = as_inexact(x)
     return tf.reduce_sum(tf.cast(_significant(svdvals(x), x, rtol), INDEX), -1)
 
 
-def _pinv_near(x: Array, left: Array, inverses: Array, right: Array) -> Array:
+def _pinv_near(x: Tensor, left: Tensor, inverses: Tensor, right: Tensor) -> Tensor:
     """The pseudoinverse again, to second order in `x`, from constant factors of `x` itself.
 
     While the rank holds, pinv(x) = R (C* x R)^-1 C* for any bases C of its columns and R of its
@@ -141,7 +141,7 @@ def _pinv_near(x: Array, left: Array, inverses: Array, right: Array) -> Array:
     return rows @ (solved - change @ (solved - change @ solved))
 
 
-def _pinv(x: Array, rtol: ArrayLike) -> Array:
+def _pinv(x: Tensor, rtol: ArrayLike) -> Tensor:
     left, values, right = svd(tf.stop_gradient(x), full_matrices=False)
     kept = _significant(values, x, rtol)
     inverses = tf.cast(kept, values.dtype) / tf.where(kept, values, tf.ones_like(values))
@@ -150,5 +150,5 @@ def _pinv(x: Array, rtol: ArrayLike) -> Array:
     return with_value(_pinv_near(x, left, inverses, right), value)
 
 
-def pinv(x: Array, /, *, rtol: ArrayLike = None) -> Array:
+def pinv(x: Tensor, /, *, rtol: ArrayLike = None) -> Tensor:
     return _on_matrices(lambda x: _pinv(x, rtol), x)

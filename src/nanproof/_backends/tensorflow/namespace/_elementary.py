@@ -11,29 +11,29 @@ from nanproof._backends.tensorflow.namespace._conversion import (
     without_halves,
 )
 from nanproof._backends.tensorflow.namespace._elementwise import Unary, binary, by_parts, with_value
-from nanproof._core.typing import Array, ArrayLike
+from nanproof._core.typing import ArrayLike, Tensor
 
 
 def _elementary(operation: Unary, on_complex: Unary | None = None) -> Unary:
-    def function(x: Array, /) -> Array:
+    def function(x: Tensor, /) -> Tensor:
         x = as_inexact(x)
         return on_complex(x) if on_complex and x.dtype.is_complex else operation(x)
 
     return function
 
 
-def _near_zero(z: Array, accurate: Unary, plain: Array) -> Array:
+def _near_zero(z: Tensor, accurate: Unary, plain: Tensor) -> Tensor:
     """TensorFlow's complex `expm1` and `log1p` make NaN of infinities, so use them near 0 alone."""
     near = tf.abs(z) < 0.5
     return tf.where(near, accurate(tf.where(near, z, tf.zeros_like(z))), plain)
 
 
-def _plus(z: Array, number: float) -> Array:
+def _plus(z: Tensor, number: float) -> Tensor:
     """A sum that keeps the sign of an imaginary zero, which picks the side of a branch cut."""
     return tf.complex(tf.math.real(z) + number, tf.math.imag(z))
 
 
-def _complex_log(z: Array) -> Array:
+def _complex_log(z: Tensor) -> Tensor:
     # TensorFlow's own gives NaN once the square of a part overflows. Even `abs` may, unhalved.
     x, y = tf.math.real(z), tf.math.imag(z)
     scale = tf.where(tf.math.is_inf(tf.abs(z)), tf.constant(0.5, x.dtype), 1)
@@ -41,16 +41,16 @@ def _complex_log(z: Array) -> Array:
     return tf.complex(tf.math.log(size) - tf.math.log(scale), tf.atan2(y, x))
 
 
-def _complex_expm1(z: Array) -> Array:
+def _complex_expm1(z: Tensor) -> Tensor:
     value = _near_zero(z, tf.math.expm1, _plus(tf.exp(z), -1))
     return tf.where(tf.equal(z, 0), _plus(z, 0), value)  # the real part is +0 even at -0
 
 
-def _complex_log1p(z: Array) -> Array:
+def _complex_log1p(z: Tensor) -> Tensor:
     return _near_zero(z, tf.math.log1p, _complex_log(_plus(z, 1)))
 
 
-def _complex_tanh(z: Array) -> Array:
+def _complex_tanh(z: Tensor) -> Tensor:
     # Far out, C gives the imaginary zero the sign of sin(2y), and the standard that of y.
     value = tf.tanh(z)
     limit = tf.complex(tf.math.real(value), copysign(0.0, tf.math.imag(z)))
@@ -69,14 +69,14 @@ atan2 = binary(tf.atan2)
 
 
 def _logarithm(base: int) -> Unary:
-    def of_reals(x: Array) -> Array:
+    def of_reals(x: Tensor) -> Tensor:
         quotient = tf.math.log(x) / math.log(base)
         # The quotient can miss the whole number at a power of the base, and `floor` would show it.
         whole = tf.round(quotient)
         exact = tf.equal(tf.pow(tf.constant(base, x.dtype), whole), x) & tf.math.is_finite(whole)
         return tf.where(exact, with_value(quotient, whole), quotient)
 
-    def logarithm(x: Array, /) -> Array:
+    def logarithm(x: Tensor, /) -> Tensor:
         x = as_inexact(x)
         if x.dtype.is_complex:
             return by_parts(lambda part: part / math.log(base), log(x))
@@ -88,7 +88,7 @@ def _logarithm(base: int) -> Unary:
 log2, log10 = _logarithm(2), _logarithm(10)
 
 
-def logaddexp(x1: ArrayLike, x2: ArrayLike, /) -> Array:
+def logaddexp(x1: ArrayLike, x2: ArrayLike, /) -> Tensor:
     x1, x2 = map(as_inexact, promote_pair(x1, x2))
     first = tf.greater(x1, x2)
     high, low = tf.where(first, x1, x2), tf.where(first, x2, x1)
@@ -97,7 +97,7 @@ def logaddexp(x1: ArrayLike, x2: ArrayLike, /) -> Array:
     return high + tf.math.log1p(tf.exp(gap))
 
 
-def _hypot(x1: Array, x2: Array) -> Array:
+def _hypot(x1: Tensor, x2: Tensor) -> Tensor:
     """Squares are taken in units of the longer side, so that none overflows or vanishes."""
     a, b = tf.abs(x1), tf.abs(x2)
     unit = tf.stop_gradient(tf.where(a > b, a, b))
@@ -110,5 +110,5 @@ def _hypot(x1: Array, x2: Array) -> Array:
     return tf.where(ordinary, length, tf.stop_gradient(edge))
 
 
-def hypot(x1: ArrayLike, x2: ArrayLike, /) -> Array:
+def hypot(x1: ArrayLike, x2: ArrayLike, /) -> Tensor:
     return without_halves(_hypot, *map(as_inexact, promote_pair(x1, x2)))

@@ -5,7 +5,7 @@ import tensorflow as tf
 from nanproof._backends.tensorflow.namespace._conversion import as_inexact, as_tensor, promote_pair
 from nanproof._backends.tensorflow.namespace._dtypes import SIGNED_OF_SIZE
 from nanproof._backends.tensorflow.namespace._elementwise import Binary, Unary, binary
-from nanproof._core.typing import Array, ArrayLike
+from nanproof._core.typing import ArrayLike, Tensor
 
 equal, not_equal = binary(tf.equal), binary(tf.not_equal)
 less, less_equal = binary(tf.less), binary(tf.less_equal)
@@ -14,12 +14,12 @@ logical_and, logical_or = binary(tf.logical_and), binary(tf.logical_or)
 logical_xor = binary(tf.math.logical_xor)
 
 
-def logical_not(x: Array, /) -> Array:
+def logical_not(x: Tensor, /) -> Tensor:
     return tf.logical_not(x)
 
 
 def _float_test(test: Unary, join_parts: Binary, *, of_integers: bool) -> Unary:
-    def on_any_dtype(x: Array, /) -> Array:
+    def on_any_dtype(x: Tensor, /) -> Tensor:
         x = as_tensor(x)
         if x.dtype.is_floating:
             return test(x)
@@ -35,7 +35,7 @@ isinf = _float_test(tf.math.is_inf, tf.logical_or, of_integers=False)
 isfinite = _float_test(tf.math.is_finite, tf.logical_and, of_integers=True)
 
 
-def signbit(x: Array, /) -> Array:
+def signbit(x: Tensor, /) -> Tensor:
     x = tf.stop_gradient(as_inexact(x))
     return tf.less(tf.bitcast(x, SIGNED_OF_SIZE[x.dtype.size]), 0)
 
@@ -49,13 +49,13 @@ bitwise_or = _bitwise(tf.bitwise.bitwise_or, tf.logical_or)
 bitwise_xor = _bitwise(tf.bitwise.bitwise_xor, tf.not_equal)
 
 
-def bitwise_invert(x: Array, /) -> Array:
+def bitwise_invert(x: Tensor, /) -> Tensor:
     x = as_tensor(x)
     return tf.logical_not(x) if x.dtype.is_bool else tf.bitwise.invert(x)
 
 
 def _shift(operation: Binary) -> Binary:
-    def shift(x1: ArrayLike, x2: ArrayLike, /) -> Array:
+    def shift(x1: ArrayLike, x2: ArrayLike, /) -> Tensor:
         x, count = promote_pair(x1, x2)
         width, shifted = 8 * x.dtype.size, operation(x, count)
         if isinstance(x2, int) and x2 < width:

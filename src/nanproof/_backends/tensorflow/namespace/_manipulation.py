@@ -15,14 +15,14 @@ from nanproof._backends.tensorflow.namespace._shapes import (
     shape_vector,
     size_along,
 )
-from nanproof._core.typing import Array, ArrayLike, Axis, Shape
+from nanproof._core.typing import ArrayLike, Axis, Shape, Tensor
 
 
-def reshape(x: Array, /, shape: Sequence[Any], *, copy: bool | None = None) -> Array:
+def reshape(x: Tensor, /, shape: Sequence[Any], *, copy: bool | None = None) -> Tensor:
     return tf.reshape(x, shape)
 
 
-def expand_dims(x: Array, /, axis: int | tuple[int, ...]) -> Array:
+def expand_dims(x: Tensor, /, axis: int | tuple[int, ...]) -> Tensor:
     x = as_tensor(x)
     axes = as_tuple(axis)
     if len(axes) > 1 or x.shape.rank is not None:
@@ -30,7 +30,7 @@ def expand_dims(x: Array, /, axis: int | tuple[int, ...]) -> Array:
     return functools.reduce(tf.expand_dims, axes, x)
 
 
-def squeeze(x: Array, /, axis: int | tuple[int, ...]) -> Array:
+def squeeze(x: Tensor, /, axis: int | tuple[int, ...]) -> Tensor:
     x = as_tensor(x)
     if axis is None:
         return tf.squeeze(x)
@@ -42,13 +42,13 @@ def squeeze(x: Array, /, axis: int | tuple[int, ...]) -> Array:
     return tf.squeeze(x, axes) if axes else x  # TensorFlow takes no axis for every axis
 
 
-def permute_dims(x: Array, /, axes: Sequence[int]) -> Array:
+def permute_dims(x: Tensor, /, axes: Sequence[int]) -> Tensor:
     return tf.transpose(x, normalize_axes(axes, len(axes))) if axes else as_tensor(x)
 
 
 def moveaxis(
-    x: Array, source: int | tuple[int, ...], destination: int | tuple[int, ...], /
-) -> Array:
+    x: Tensor, source: int | tuple[int, ...], destination: int | tuple[int, ...], /
+) -> Tensor:
     x = as_tensor(x)
     if source == destination:
         return x
@@ -67,11 +67,11 @@ def broadcast_shapes(*shapes: Shape) -> Shape:
     return tuple(functools.reduce(tf.broadcast_static_shape, known, tf.TensorShape(())).as_list())
 
 
-def broadcast_to(x: Array, /, shape: Sequence[Any]) -> Array:
+def broadcast_to(x: Tensor, /, shape: Sequence[Any]) -> Tensor:
     return tf.broadcast_to(x, shape_vector(shape))
 
 
-def broadcast_arrays(*arrays: Array) -> tuple[Array, ...]:
+def broadcast_arrays(*arrays: Tensor) -> tuple[Tensor, ...]:
     tensors = tuple(map(as_tensor, arrays))
     if len(tensors) < 2:
         return tensors
@@ -83,18 +83,18 @@ def broadcast_arrays(*arrays: Array) -> tuple[Array, ...]:
     return results
 
 
-def concat(arrays: Sequence[Array], /, *, axis: int | None = 0) -> Array:
+def concat(arrays: Sequence[Tensor], /, *, axis: int | None = 0) -> Tensor:
     tensors = promote(*arrays)
     if axis is None:
         return tf.concat([flatten(x) for x in tensors], 0)
     return tf.concat(tensors, axis)
 
 
-def stack(arrays: Sequence[Array], /, *, axis: int = 0) -> Array:
+def stack(arrays: Sequence[Tensor], /, *, axis: int = 0) -> Tensor:
     return tf.stack(promote(*arrays), axis)
 
 
-def unstack(x: Array, /, *, axis: int = 0) -> tuple[Array, ...]:
+def unstack(x: Tensor, /, *, axis: int = 0) -> tuple[Tensor, ...]:
     x = as_tensor(x)
     (axis,) = normalize_axes(axis, rank_of(x))
     if x.shape[axis] is None:
@@ -102,12 +102,12 @@ def unstack(x: Array, /, *, axis: int = 0) -> tuple[Array, ...]:
     return tuple(tf.unstack(x, axis=axis)) if x.shape[axis] else ()
 
 
-def flip(x: Array, /, *, axis: Axis = None) -> Array:
+def flip(x: Tensor, /, *, axis: Axis = None) -> Tensor:
     axes = tf.range(tf.rank(x)) if axis is None else shape_vector(axis)
     return tf.reverse(x, axes)
 
 
-def roll(x: Array, /, shift: int | tuple[int, ...], *, axis: Axis = None) -> Array:
+def roll(x: Tensor, /, shift: int | tuple[int, ...], *, axis: Axis = None) -> Tensor:
     x = as_tensor(x)
     if axis is None:
         return tf.reshape(roll(flatten(x), shift, axis=0), tf.shape(x))
@@ -118,7 +118,7 @@ def roll(x: Array, /, shift: int | tuple[int, ...], *, axis: Axis = None) -> Arr
     return tf.roll(x, shifts, axes) if axes else x
 
 
-def repeat(x: Array, repeats: ArrayLike, /, *, axis: int | None = None) -> Array:
+def repeat(x: Tensor, repeats: ArrayLike, /, *, axis: int | None = None) -> Tensor:
     x = as_tensor(x)
     if axis is None:
         x, axis = flatten(x), 0
@@ -134,7 +134,7 @@ def repeat(x: Array, repeats: ArrayLike, /, *, axis: int | None = None) -> Array
     return tf.gather(x, tf.searchsorted(tf.cumsum(counts), places, "right"), axis=axis)
 
 
-def tile(x: Array, repetitions: tuple[int, ...], /) -> Array:
+def tile(x: Tensor, repetitions: tuple[int, ...], /) -> Tensor:
     x = as_tensor(x)
     if x.dtype == tf.uint16:  # the one dtype that has no kernel
         return tf.cast(tile(tf.cast(x, tf.int32), repetitions), tf.uint16)

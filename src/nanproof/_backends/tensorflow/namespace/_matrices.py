@@ -10,10 +10,10 @@ from nanproof._backends.tensorflow.namespace._manipulation import moveaxis
 from nanproof._backends.tensorflow.namespace._products import matmul
 from nanproof._backends.tensorflow.namespace._shapes import size_along, sizes_of
 from nanproof._backends.tensorflow.namespace._statistics import sum
-from nanproof._core.typing import Array
+from nanproof._core.typing import Tensor
 
 
-def cross(x1: Array, x2: Array, /, *, axis: int = -1) -> Array:
+def cross(x1: Tensor, x2: Tensor, /, *, axis: int = -1) -> Tensor:
     x1, x2 = (moveaxis(x, axis, -1) for x in promote_pair(x1, x2))
     if not all(x.shape[-1:].is_compatible_with([3]) for x in (x1, x2)):
         raise ValueError(f"The vectors must have length 3, got {x1.shape[-1]} and {x2.shape[-1]}.")
@@ -22,14 +22,14 @@ def cross(x1: Array, x2: Array, /, *, axis: int = -1) -> Array:
     return moveaxis(product, -1, axis)
 
 
-def outer(x1: Array, x2: Array, /) -> Array:
+def outer(x1: Tensor, x2: Tensor, /) -> Tensor:
     x1, x2 = promote_pair(x1, x2)
     if not all(x.shape.is_compatible_with([None]) for x in (x1, x2)):
         raise ValueError(f"`outer` takes two vectors, got shapes {x1.shape} and {x2.shape}.")
     return x1[:, None] * x2
 
 
-def diagonal(x: Array, /, *, offset: int = 0) -> Array:
+def diagonal(x: Tensor, /, *, offset: int = 0) -> Tensor:
     # `tf.linalg.diag_part` refuses an offset beyond the matrix, and its gradient needs known sizes.
     x = as_tensor(x)
     *batch, rows, columns = sizes_of(x)
@@ -41,11 +41,11 @@ def diagonal(x: Array, /, *, offset: int = 0) -> Array:
     return tf.gather(tf.reshape(x, [*batch, rows * columns]), places, axis=len(batch))
 
 
-def trace(x: Array, /, *, offset: int = 0, dtype: DType = None) -> Array:
+def trace(x: Tensor, /, *, offset: int = 0, dtype: DType = None) -> Tensor:
     return sum(diagonal(x, offset=offset), axis=-1, dtype=dtype)
 
 
-def matrix_power(x: Array, n: int, /) -> Array:
+def matrix_power(x: Tensor, n: int, /) -> Tensor:
     x = as_tensor(x)
     if x.shape.rank in (0, 1) or not x.shape[-1:].is_compatible_with(x.shape[-2:-1]):
         raise ValueError(f"`x` must hold square matrices, got shape {x.shape}.")

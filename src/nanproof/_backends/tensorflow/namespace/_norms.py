@@ -9,12 +9,12 @@ from nanproof._backends.tensorflow.namespace._conversion import as_inexact, with
 from nanproof._backends.tensorflow.namespace._decompositions import svdvals
 from nanproof._backends.tensorflow.namespace._elementwise import root, squared_magnitude
 from nanproof._backends.tensorflow.namespace._statistics import max, min, sum
-from nanproof._core.typing import Array, Axis
+from nanproof._core.typing import Axis, Tensor
 
 _MATRIX_ORDERS = ("fro", "nuc", 1, -1, 2, -2, math.inf, -math.inf)
 
 
-def _vector_norm(x: Array, axis: Axis, keepdims: bool, order: float) -> Array:
+def _vector_norm(x: Tensor, axis: Axis, keepdims: bool, order: float) -> Tensor:
     if order == 2:
         return root(sum(squared_magnitude(x), axis=axis, keepdims=keepdims))
     sizes = tf.abs(x)
@@ -30,13 +30,15 @@ def _vector_norm(x: Array, axis: Axis, keepdims: bool, order: float) -> Array:
     return root(sum(root(sizes, 1 / order), axis=axis, keepdims=keepdims), order)
 
 
-def vector_norm(x: Array, /, *, axis: Axis = None, keepdims: bool = False, ord: float = 2) -> Array:
+def vector_norm(
+    x: Tensor, /, *, axis: Axis = None, keepdims: bool = False, ord: float = 2
+) -> Tensor:
     return without_halves(lambda x: _vector_norm(x, axis, keepdims, ord), as_inexact(x))
 
 
 def matrix_norm(
-    x: Array, /, *, keepdims: bool = False, ord: float | Literal["fro", "nuc"] = "fro"
-) -> Array:
+    x: Tensor, /, *, keepdims: bool = False, ord: float | Literal["fro", "nuc"] = "fro"
+) -> Tensor:
     if ord not in _MATRIX_ORDERS:
         raise ValueError(f"`ord` must be one of {_MATRIX_ORDERS}, got {ord!r}.")
     if ord == "fro":

@@ -10,15 +10,17 @@ from nanproof._backends.tensorflow.namespace._dtypes import INDEX
 from nanproof._backends.tensorflow.namespace._indexing import take
 from nanproof._backends.tensorflow.namespace._shapes import flatten, rank_of
 from nanproof._backends.tensorflow.namespace._sorting import sort_keys
-from nanproof._core.typing import Array, ArrayLike, Axis
+from nanproof._core.typing import ArrayLike, Axis, Tensor
 
 
-def where(condition: Array, x1: ArrayLike, x2: ArrayLike, /) -> Array:
+def where(condition: Tensor, x1: ArrayLike, x2: ArrayLike, /) -> Tensor:
     return tf.where(condition, *promote_pair(x1, x2))
 
 
-def _search(operation: Callable[..., Array], extreme: Callable[..., Array]) -> Callable[..., Array]:
-    def search(x: Array, /, *, axis: int | None = None, keepdims: bool = False) -> Array:
+def _search(
+    operation: Callable[..., Tensor], extreme: Callable[..., Tensor]
+) -> Callable[..., Tensor]:
+    def search(x: Tensor, /, *, axis: int | None = None, keepdims: bool = False) -> Tensor:
         x = as_tensor(x)
         if x.dtype.is_floating:
             # TensorFlow starts from the finite extreme, and so never finds an entry equal to it.
@@ -36,11 +38,11 @@ def _search(operation: Callable[..., Array], extreme: Callable[..., Array]) -> C
 argmax, argmin = _search(tf.argmax, tf.reduce_max), _search(tf.argmin, tf.reduce_min)
 
 
-def count_nonzero(x: Array, /, *, axis: Axis = None, keepdims: bool = False) -> Array:
+def count_nonzero(x: Tensor, /, *, axis: Axis = None, keepdims: bool = False) -> Tensor:
     return tf.reduce_sum(tf.cast(astype(x, tf.bool), INDEX), axis, keepdims)
 
 
-def nonzero(x: Array, /) -> tuple[Array, ...]:
+def nonzero(x: Tensor, /) -> tuple[Tensor, ...]:
     mask = astype(x, tf.bool)
     if rank_of(mask) == 0:
         raise ValueError("`nonzero` needs at least one axis; reshape a 0-d tensor to (1,).")
@@ -48,13 +50,13 @@ def nonzero(x: Array, /) -> tuple[Array, ...]:
 
 
 def searchsorted(
-    x1: Array,
+    x1: Tensor,
     x2: ArrayLike,
     /,
     *,
     side: Literal["left", "right"] = "left",
-    sorter: Array = None,
-) -> Array:
+    sorter: Tensor = None,
+) -> Tensor:
     if side not in ("left", "right"):
         raise ValueError(f"`side` must be 'left' or 'right', got {side!r}.")
     x1, x2 = promote_pair(x1, x2)

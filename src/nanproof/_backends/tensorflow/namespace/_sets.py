@@ -8,30 +8,30 @@ from nanproof._backends.tensorflow.namespace._conversion import as_tensor, promo
 from nanproof._backends.tensorflow.namespace._dtypes import INDEX
 from nanproof._backends.tensorflow.namespace._shapes import flatten
 from nanproof._backends.tensorflow.namespace._sorting import row_order
-from nanproof._core.typing import Array, ArrayLike
+from nanproof._core.typing import ArrayLike, Tensor
 
 
 class UniqueAllResult(NamedTuple):
-    values: Array
-    indices: Array
-    inverse_indices: Array
-    counts: Array
+    values: Tensor
+    indices: Tensor
+    inverse_indices: Tensor
+    counts: Tensor
 
 
 class UniqueCountsResult(NamedTuple):
-    values: Array
-    counts: Array
+    values: Tensor
+    counts: Tensor
 
 
 class UniqueInverseResult(NamedTuple):
-    values: Array
-    inverse_indices: Array
+    values: Tensor
+    inverse_indices: Tensor
 
 
 class _Groups:
     """The entries of a vector, sorted into runs of equal values."""
 
-    def __init__(self, vector: Array) -> None:
+    def __init__(self, vector: Tensor) -> None:
         if vector.dtype.is_complex:
             by_imag = row_order(tf.math.imag(vector))
             self.order = tf.gather(by_imag, row_order(tf.gather(tf.math.real(vector), by_imag)))
@@ -42,16 +42,16 @@ class _Groups:
         before = tf.gather(ordered, tf.maximum(places - 1, 0))
         self.is_start = tf.equal(places, 0) | tf.not_equal(ordered, before)
 
-    def labels(self) -> Array:
+    def labels(self) -> Tensor:
         """The number of each entry's run, in the vector's own order."""
         runs = tf.cumsum(tf.cast(self.is_start, INDEX)) - 1
         return tf.gather(runs, row_order(self.order))
 
-    def first_indices(self) -> Array:
+    def first_indices(self) -> Tensor:
         return tf.cast(tf.gather(self.order, tf.where(self.is_start)[:, 0]), INDEX)
 
 
-def unique_all(x: Array, /) -> UniqueAllResult:
+def unique_all(x: Tensor, /) -> UniqueAllResult:
     x = as_tensor(x)
     vector = flatten(x)
     groups = _Groups(vector)
@@ -65,22 +65,22 @@ def unique_all(x: Array, /) -> UniqueAllResult:
     )
 
 
-def unique_counts(x: Array, /) -> UniqueCountsResult:
+def unique_counts(x: Tensor, /) -> UniqueCountsResult:
     unique = unique_all(x)
     return UniqueCountsResult(unique.values, unique.counts)
 
 
-def unique_inverse(x: Array, /) -> UniqueInverseResult:
+def unique_inverse(x: Tensor, /) -> UniqueInverseResult:
     unique = unique_all(x)
     return UniqueInverseResult(unique.values, unique.inverse_indices)
 
 
-def unique_values(x: Array, /) -> Array:
+def unique_values(x: Tensor, /) -> Tensor:
     vector = flatten(as_tensor(x))
     return tf.gather(vector, _Groups(vector).first_indices())
 
 
-def isin(x1: ArrayLike, x2: ArrayLike, /, *, invert: bool = False) -> Array:
+def isin(x1: ArrayLike, x2: ArrayLike, /, *, invert: bool = False) -> Tensor:
     x1, x2 = promote_pair(x1, x2)
     labels = _Groups(tf.concat([flatten(x1), flatten(x2)], 0)).labels()
     asked, listed = labels[: tf.size(x1)], labels[tf.size(x1) :]

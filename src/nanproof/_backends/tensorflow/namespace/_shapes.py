@@ -5,13 +5,13 @@ from typing import Any, TypeAlias
 
 import tensorflow as tf
 
-from nanproof._core.typing import Array
+from nanproof._core.typing import Tensor
 
 # An int, or a scalar int32 tensor where a graph does not know the size yet.
 Size: TypeAlias = Any
 
 
-def rank_of(x: Array) -> int:
+def rank_of(x: Tensor) -> int:
     rank: int | None = x.shape.rank
     if rank is None:
         raise ValueError(
@@ -21,12 +21,12 @@ def rank_of(x: Array) -> int:
     return rank
 
 
-def size_along(x: Array, axis: int) -> Size:
+def size_along(x: Tensor, axis: int) -> Size:
     size = None if x.shape.rank is None else x.shape[axis]
     return tf.shape(x)[axis] if size is None else size
 
 
-def sizes_of(x: Array) -> list[Size]:
+def sizes_of(x: Tensor) -> list[Size]:
     return [size_along(x, axis) for axis in range(rank_of(x))]
 
 
@@ -45,7 +45,7 @@ def normalize_axes(axis: int | Sequence[int], rank: int) -> list[int]:
     return axes
 
 
-def shape_vector(shape: Any) -> Array:
+def shape_vector(shape: Any) -> Tensor:
     """A shape for TensorFlow's operations, which take neither a bare size nor mixed dtypes."""
     if tf.is_tensor(shape):
         return tf.reshape(shape, [-1])
@@ -54,11 +54,11 @@ def shape_vector(shape: Any) -> Array:
     return vector or tf.zeros([0], tf.int32)
 
 
-def flatten(x: Array) -> Array:
+def flatten(x: Tensor) -> Tensor:
     return x if x.shape.rank == 1 else tf.reshape(x, [-1])
 
 
-def broadcast_leading(x1: Array, x2: Array, kept: int) -> tuple[Array, Array]:
+def broadcast_leading(x1: Tensor, x2: Tensor, kept: int) -> tuple[Tensor, Tensor]:
     """Broadcast two tensors against each other, except along their last `kept` axes."""
     first, second = x1.shape[:-kept], x2.shape[:-kept]
     if first.is_fully_defined() and first == second:
@@ -67,7 +67,7 @@ def broadcast_leading(x1: Array, x2: Array, kept: int) -> tuple[Array, Array]:
     shape1, shape2 = tf.shape(x1), tf.shape(x2)
     leading = tf.broadcast_dynamic_shape(shape1[:-kept], shape2[:-kept])
 
-    def broadcast(x: Array, shape: Array) -> Array:
+    def broadcast(x: Tensor, shape: Tensor) -> Tensor:
         wide = tf.broadcast_to(x, tf.concat([leading, shape[-kept:]], 0))
         wide.set_shape(known.concatenate(x.shape[-kept:]))
         return wide

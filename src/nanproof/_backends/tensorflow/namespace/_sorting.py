@@ -10,10 +10,10 @@ from nanproof._backends.tensorflow.namespace._dtypes import INDEX, SIGNED_OF_SIZ
 from nanproof._backends.tensorflow.namespace._indexing import take_from_rows
 from nanproof._backends.tensorflow.namespace._manipulation import moveaxis
 from nanproof._backends.tensorflow.namespace._shapes import size_along
-from nanproof._core.typing import Array
+from nanproof._core.typing import Tensor
 
 
-def sort_keys(x: Array) -> Array:
+def sort_keys(x: Tensor) -> Tensor:
     """Integers in the order of `x`. One NaN among floats would disorder the other entries."""
     if x.dtype.is_complex:
         raise TypeError("Complex numbers have no order; sort their `real` part or their `abs`.")
@@ -29,18 +29,20 @@ def sort_keys(x: Array) -> Array:
     return tf.where(tf.less(x, zero), tf.negative(magnitude), magnitude)
 
 
-def row_order(x: Array, *, descending: bool = False) -> Array:
+def row_order(x: Tensor, *, descending: bool = False) -> Tensor:
     """The int32 indices that sort the last axis."""
     keys = sort_keys(x)
     return tf.math.top_k(keys if descending else tf.bitwise.invert(keys), size_along(x, -1)).indices
 
 
-def argsort(x: Array, /, *, axis: int = -1, descending: bool = False, stable: bool = True) -> Array:
+def argsort(
+    x: Tensor, /, *, axis: int = -1, descending: bool = False, stable: bool = True
+) -> Tensor:
     order = row_order(moveaxis(x, axis, -1), descending=descending)
     return moveaxis(tf.cast(order, INDEX), -1, axis)
 
 
-def sort(x: Array, /, *, axis: int = -1, descending: bool = False, stable: bool = True) -> Array:
+def sort(x: Tensor, /, *, axis: int = -1, descending: bool = False, stable: bool = True) -> Tensor:
     x = moveaxis(as_tensor(x), axis, -1)
     if x.shape.rank is None:
         rows = tf.reshape(x, [tf.reduce_prod(tf.shape(x)[:-1]), tf.shape(x)[-1]])

@@ -24,10 +24,10 @@ from nanproof._backends.tensorflow.namespace._shapes import (
     size_along,
     sizes_of,
 )
-from nanproof._core.typing import Array, Axis
+from nanproof._core.typing import Axis, Tensor
 
 
-def _for_totals(x: Array, dtype: DType) -> Array:
+def _for_totals(x: Tensor, dtype: DType) -> Tensor:
     """`x` in the dtype of its sums and products: integers are as wide as the default."""
     x = as_tensor(x)
     if dtype is not None:
@@ -37,28 +37,28 @@ def _for_totals(x: Array, dtype: DType) -> Array:
     return tf.cast(x, tf.uint64 if x.dtype.is_unsigned else DEFAULTS[int])
 
 
-def _converted(x: Array, dtype: DType) -> Array:
+def _converted(x: Tensor, dtype: DType) -> Tensor:
     return as_tensor(x) if dtype is None else astype(x, dtype)
 
 
 def _reduction(
-    operation: Callable[[Array, Axis, bool], Array],
-    prepare: Callable[[Array, DType], Array] = _converted,
-) -> Callable[..., Array]:
+    operation: Callable[[Tensor, Axis, bool], Tensor],
+    prepare: Callable[[Tensor, DType], Tensor] = _converted,
+) -> Callable[..., Tensor]:
     def reduce(
-        x: Array, /, *, axis: Axis = None, dtype: DType = None, keepdims: bool = False
-    ) -> Array:
+        x: Tensor, /, *, axis: Axis = None, dtype: DType = None, keepdims: bool = False
+    ) -> Tensor:
         return operation(prepare(x, dtype), axis, keepdims)
 
     return reduce
 
 
-def _accumulating(operation: Callable[..., Array]) -> Callable[[Array, Axis, bool], Array]:
+def _accumulating(operation: Callable[..., Tensor]) -> Callable[[Tensor, Axis, bool], Tensor]:
     return lambda x, axis, keepdims: without_halves(lambda x: operation(x, axis, keepdims), x)
 
 
-def _extreme(operation: Callable[..., Array]) -> Callable[[Array, Axis, bool], Array]:
-    def keeping_nan(x: Array, axis: Axis, keepdims: bool) -> Array:
+def _extreme(operation: Callable[..., Tensor]) -> Callable[[Tensor, Axis, bool], Tensor]:
+    def keeping_nan(x: Tensor, axis: Axis, keepdims: bool) -> Tensor:
         result = operation(x, axis, keepdims)
         if not may_drop_nan(x):
             return result
@@ -68,11 +68,11 @@ def _extreme(operation: Callable[..., Array]) -> Callable[[Array, Axis, bool], A
     return keeping_nan
 
 
-def _as_truth(x: Array, dtype: DType) -> Array:
+def _as_truth(x: Tensor, dtype: DType) -> Tensor:
     return astype(_converted(x, dtype), tf.bool)
 
 
-def _mean(x: Array, axis: Axis, keepdims: bool) -> Array:
+def _mean(x: Tensor, axis: Axis, keepdims: bool) -> Tensor:
     if x.dtype.is_complex:  # TensorFlow's complex mean of nothing is 0
         return by_parts(lambda part: _mean(part, axis, keepdims), x)
     return tf.reduce_mean(x, axis, keepdims)
@@ -85,7 +85,7 @@ max, min = _reduction(_extreme(tf.reduce_max)), _reduction(_extreme(tf.reduce_mi
 any, all = _reduction(tf.reduce_any, _as_truth), _reduction(tf.reduce_all, _as_truth)
 
 
-def _variance(x: Array, axis: Axis, correction: float, keepdims: bool) -> Array:
+def _variance(x: Tensor, axis: Axis, correction: float, keepdims: bool) -> Tensor:
     deviations = x - tf.reduce_mean(x, axis, keepdims=True)
     squares = tf.reduce_sum(squared_magnitude(deviations), axis, keepdims)
     sizes = [tf.size(x, tf.int64)] if axis is None else [size_along(x, i) for i in as_tuple(axis)]
@@ -94,18 +94,18 @@ def _variance(x: Array, axis: Axis, correction: float, keepdims: bool) -> Array:
 
 
 def var(
-    x: Array, /, *, axis: Axis = None, correction: float = 0.0, keepdims: bool = False
-) -> Array:
+    x: Tensor, /, *, axis: Axis = None, correction: float = 0.0, keepdims: bool = False
+) -> Tensor:
     return without_halves(lambda x: _variance(x, axis, correction, keepdims), as_inexact(x))
 
 
 def std(
-    x: Array, /, *, axis: Axis = None, correction: float = 0.0, keepdims: bool = False
-) -> Array:
+    x: Tensor, /, *, axis: Axis = None, correction: float = 0.0, keepdims: bool = False
+) -> Tensor:
     return without_halves(lambda x: root(_variance(x, axis, correction, keepdims)), as_inexact(x))
 
 
-def _running_product(x: Array, axis: int) -> Array:
+def _running_product(x: Tensor, axis: int) -> Tensor:
     if x.dtype.is_integer:
         return tf.math.cumprod(x, axis)
     # A gradient that divides by each factor misses the slope of the first 0, which is the product
@@ -119,10 +119,10 @@ def _running_product(x: Array, axis: int) -> Array:
     return product + factor * tf.where(isfinite(others), others, nothing)
 
 
-def _cumulative(operation: Callable[[Array, int], Array], initial: int) -> Callable[..., Array]:
+def _cumulative(operation: Callable[[Tensor, int], Tensor], initial: int) -> Callable[..., Tensor]:
     def accumulate(
-        x: Array, /, *, axis: int | None = None, dtype: DType = None, include_initial: bool = False
-    ) -> Array:
+        x: Tensor, /, *, axis: int | None = None, dtype: DType = None, include_initial: bool = False
+    ) -> Tensor:
         x, along = _for_totals(x, dtype), axis or 0
         if include_initial:
             sizes = sizes_of(x)
@@ -138,8 +138,8 @@ cumulative_sum, cumulative_prod = _cumulative(tf.cumsum, 0), _cumulative(_runnin
 
 
 def diff(
-    x: Array, /, *, axis: int = -1, n: int = 1, prepend: Array = None, append: Array = None
-) -> Array:
+    x: Tensor, /, *, axis: int = -1, n: int = 1, prepend: Tensor = None, append: Tensor = None
+) -> Tensor:
     if n < 0:
         raise ValueError(f"`n` must be at least 0, got {n}.")
     x = concat([part for part in (prepend, x, append) if part is not None], axis=axis)

@@ -11,7 +11,7 @@ from typing import NamedTuple
 from nanproof._core.dtypes import ITEM_SIZES, working
 from nanproof._core.graph import Level, Node, spread, where
 from nanproof._core.op import Task
-from nanproof._kernels import cpu
+from nanproof._kernels.cpu import tiling
 from nanproof._kernels.plan import Frame, Plan
 from nanproof._kernels.request import Layout, Operand, dense
 from nanproof._kernels.schedule import Launches
@@ -43,7 +43,7 @@ def plan_scan(task: Task, layouts: Sequence[Layout | None], incoming: Layout | N
     }
 
     workspace = len(inputs) + 1
-    launches = Launches(dtype, cpu.stretch, workspace)
+    launches = Launches(dtype, tiling.stretch, workspace)
     *strides, size = dense(dtype, (*frame.batch, frame.length)).strides
     count = math.prod(frame.batch)
     arrays = tuple(

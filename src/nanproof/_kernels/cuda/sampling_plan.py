@@ -1,7 +1,7 @@
 """A sampler's plan for a card, made from its plan for a CPU.
 
 Generated kernels write each row's weights and options to the workspace. One block of threads then
-filters the row and draws from it, with the kernel of `sampler.py`.
+filters the row and draws from it, with the kernel of `sampling_kernel.py`.
 """
 
 import math
@@ -11,8 +11,9 @@ from nanproof._core import graph
 from nanproof._core.draws import FAN_OUT, HAS_NAN, NO_CLASS
 from nanproof._core.dtypes import SMALLEST_NORMAL
 from nanproof._core.graph import NO_POSITION, Level, Node, lift, where
+from nanproof._core.routes import Refusal
 from nanproof._formulas.closed_forms import class_weights
-from nanproof._kernels.cpu.sampling import ENTRIES, TEMPERATURE, Sampling
+from nanproof._kernels.cpu.sampling_plan import ENTRIES, TEMPERATURE, Sampling
 from nanproof._kernels.plan import Plan
 from nanproof._kernels.request import Operand, dense
 from nanproof._kernels.schedule import Launches, Rows, StretchRule
@@ -34,13 +35,13 @@ class Drawing(NamedTuple):
     working: str = "float32"
 
 
-def on_a_card(plan: Plan, stretch_rule: StretchRule) -> Plan | str:
+def on_a_card(plan: Plan, stretch_rule: StretchRule) -> Plan | Refusal:
     sampling: Sampling = plan.requests[0]
     read = sampling.read
     if sampling.draws and not sampling.replacement:
-        return "no Triton kernel draws without replacement"
+        return Refusal("no Triton kernel draws without replacement")
     if read.working != "float32" or read.length > _MOST_CLASSES:
-        return "the Triton sampler takes up to 2**24 classes, in float32"
+        return Refusal("the Triton sampler takes up to 2**24 classes, in float32")
     *options, entries = read.program.outputs
     temperature = options[TEMPERATURE]
     weights = class_weights(read.working, entries, temperature) if sampling.ranked else entries

@@ -12,7 +12,8 @@ from typing import NamedTuple
 from nanproof._core.dtypes import ITEM_SIZES, working
 from nanproof._core.graph import Level, Program
 from nanproof._core.op import Op, Task
-from nanproof._kernels import cpu
+from nanproof._core.routes import Refusal
+from nanproof._kernels.cpu import tiling
 from nanproof._kernels.plan import Frame, Plan
 from nanproof._kernels.recorder import Signature, kind_of, record
 from nanproof._kernels.request import Layout, Operand, Request, dense
@@ -63,14 +64,14 @@ class EachSegment(NamedTuple):
 
 def plan_segments(
     of_one: Op, task: Task, layouts: Sequence[Layout | None], incoming: Layout | None = None
-) -> Plan | str:
+) -> Plan | Refusal:
     """The arrays are the entries, the mask and the ids. `of_one` takes the same, of one segment."""
     if task.width == 0:
-        return "an array is empty"
+        return Refusal("an array is empty")
     arrays = tuple(filter(None, layouts))
     inputs = (*arrays, *filter(None, [incoming]))
     frame, workspace = Frame(task, arrays), len(inputs) + 1
-    room = Launches(working(task.dtype), cpu.stretch, workspace)
+    room = Launches(working(task.dtype), tiling.stretch, workspace)
 
     def table(dtype: str, count: int) -> Operand:
         size = ITEM_SIZES[dtype]
@@ -121,7 +122,7 @@ def _room_for_copies(
 ) -> Operand:
     """Room for every entry, though a thread uses the same part of it again and again."""
     sizes = [n if stride else 1 for n, stride in zip(batch, of.batch_strides, strict=True)]
-    if batch[-1] >= cpu.LANES:  # then a vector runs across the rows
+    if batch[-1] >= tiling.LANES:  # then a vector runs across the rows
         step, *strides = dense(of.dtype, (length, *sizes)).strides
     else:
         *strides, step = dense(of.dtype, (*sizes, length)).strides

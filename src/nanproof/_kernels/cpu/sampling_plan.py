@@ -15,8 +15,9 @@ from nanproof._core.draws import FAN_OUT, filters_in_range
 from nanproof._core.dtypes import ITEM_SIZES, SMALLEST_NORMAL, working
 from nanproof._core.graph import Level, Node, Program, lift, where
 from nanproof._core.op import Task
+from nanproof._core.routes import Refusal
 from nanproof._formulas.closed_forms import class_weights
-from nanproof._kernels.cpu import LANES, tile_rows
+from nanproof._kernels.cpu.tiling import LANES, tile_rows
 from nanproof._kernels.plan import Frame, Plan
 from nanproof._kernels.request import Layout, Operand, Request
 from nanproof._kernels.simplify import Simplifier
@@ -50,11 +51,11 @@ class Sampling(NamedTuple):
         return self.read.batch
 
 
-def plan_draws(task: Task, layouts: Sequence[Layout | None]) -> Plan | str:
+def plan_draws(task: Task, layouts: Sequence[Layout | None]) -> Plan | Refusal:
     """The arrays are the scores, mask, temperature, filters, the key's words and row counter."""
     count, replacement, are_probs = task.options
     if count == 0:
-        return "there is nothing to draw"
+        return Refusal("there is nothing to draw")
     return _plan(task, layouts, count=count, replacement=replacement, are_probs=are_probs)
 
 

@@ -1,4 +1,4 @@
-"""The kernel of the samplers and filters. `sampling.py` gives the outline."""
+"""The kernel of the samplers and filters. `sampling_plan.py` gives the outline."""
 
 import functools
 import math
@@ -9,7 +9,7 @@ import numpy as np
 
 from nanproof._core.draws import EXHAUSTED, FAN_OUT, HAS_NAN, NO_CLASS, WORD_PAIRS
 from nanproof._core.dtypes import ITEM_SIZES, SMALLEST_NORMAL
-from nanproof._kernels.cpu import LANES, draws, job, ranking, sampling
+from nanproof._kernels.cpu import draws, job, ranking, sampling_plan
 from nanproof._kernels.cpu.compiler import c_function
 from nanproof._kernels.cpu.launch import write_job
 from nanproof._kernels.cpu.pointers import (
@@ -23,7 +23,8 @@ from nanproof._kernels.cpu.pointers import (
     pointer,
     words,
 )
-from nanproof._kernels.cpu.sampling import ENTRIES, OPTION_BYTES, Sampling
+from nanproof._kernels.cpu.sampling_plan import ENTRIES, OPTION_BYTES, Sampling
+from nanproof._kernels.cpu.tiling import LANES
 from nanproof._kernels.request import Layout
 
 # The job is that of the reading kernel, with the result as one more operand. These fields follow,
@@ -163,14 +164,14 @@ def _kernel(dtype: str, index_dtype: str, ranked: bool, replacement: bool, drawi
         arrays, weigh = options + ENTRIES * OPTION_BYTES, own + 8 * (end + _WEIGH)
         if ranked:
             lists = _Lists(
-                pointer(arrays + sampling.CLASSES * step, np.int32(0)),
-                pointer(arrays + sampling.LOGITS * step, real(0)),
-                pointer(arrays + sampling.WEIGHTS * step, real(0)),
-                pointer(arrays + sampling.ORDER * step, np.int32(0)),
+                pointer(arrays + sampling_plan.CLASSES * step, np.int32(0)),
+                pointer(arrays + sampling_plan.LOGITS * step, real(0)),
+                pointer(arrays + sampling_plan.WEIGHTS * step, real(0)),
+                pointer(arrays + sampling_plan.ORDER * step, np.int32(0)),
             )
         if replacement:
             tree, starts = pointer(arrays, real(0)), words(on_stack(2 * WORD_PAIRS + 1))
-            starts[0] = sampling.TREE * step // size
+            starts[0] = sampling_plan.TREE * step // size
             root = draws.lay_out_sums(length, starts[0] + padded, starts)
             for i in range(starts[0] if ranked else starts[1], starts[root] + 1):
                 tree[i] = 0
@@ -188,18 +189,25 @@ def _kernel(dtype: str, index_dtype: str, ranked: bool, replacement: bool, drawi
                 row = tile // shared[job.LINE_TILES] * shared[job.LINE_ROWS] + first + i
                 floats, whole = pointer(options + i * size, real(0)), words(options + i * 8)
                 temperature = floats[0]
-                key_0, key_1 = whole[sampling.KEY_0 * LANES], whole[sampling.KEY_1 * LANES]
-                counter = whole[sampling.ROW * LANES] if whole[sampling.ROW * LANES] >= 0 else row
+                key_0, key_1 = (
+                    whole[sampling_plan.KEY_0 * LANES],
+                    whole[sampling_plan.KEY_1 * LANES],
+                )
+                counter = (
+                    whole[sampling_plan.ROW * LANES]
+                    if whole[sampling_plan.ROW * LANES] >= 0
+                    else row
+                )
                 entries, code = arrays + i * padded * size, HAS_NAN
                 if ranked:
                     words(weigh)[_WEIGHED_TEMPERATURE] = options + i * size
-                    tail = floats[sampling.TAIL * OPTION_BYTES // size]
-                    min_p = floats[sampling.MIN_P * OPTION_BYTES // size]
-                    logits, top_k = pointer(entries, real(0)), whole[sampling.TOP_K * LANES]
+                    tail = floats[sampling_plan.TAIL * OPTION_BYTES // size]
+                    min_p = floats[sampling_plan.MIN_P * OPTION_BYTES // size]
+                    logits, top_k = pointer(entries, real(0)), whole[sampling_plan.TOP_K * LANES]
                     top_k = top_k if 0 < top_k < length else length
                     is_sound, kept = 0 <= temperature < math.inf, _NAN_ROW
                     if replacement:
-                        leaves = arrays + sampling.TREE * step
+                        leaves = arrays + sampling_plan.TREE * step
                         was_whole, is_whole = is_whole, is_sound and top_k == length
                         if is_whole:
                             _weigh(weigh, entries, leaves, length)
@@ -211,8 +219,8 @@ def _kernel(dtype: str, index_dtype: str, ranked: bool, replacement: bool, drawi
                     if is_sound and not is_whole:
                         kept = _top_k(logits, length, top_k, lists)
                         if kept > 0 and (drawing or tail > 0 or min_p > 0):
-                            listed = arrays + sampling.LOGITS * step
-                            _weigh(weigh, listed, arrays + sampling.WEIGHTS * step, kept)
+                            listed = arrays + sampling_plan.LOGITS * step
+                            _weigh(weigh, listed, arrays + sampling_plan.WEIGHTS * step, kept)
                             kept = _by_weight(kept, tail, min_p, lists)
                         code = HAS_NAN if kept < 0 else 0 if kept else NO_CLASS
                 else:

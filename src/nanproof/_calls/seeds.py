@@ -62,7 +62,7 @@ def seed_key(
             "integer, or their own framework's generator or key."
         )
     if seed is None or owner is not None:
-        key = backend.fresh_key(like, seed)
+        key: Array | None = backend.fresh_key(like, seed)
     else:
         key = backend.key_words(seed if own is None else own)
     if key is None:

@@ -1,4 +1,4 @@
-"""The kernel of `logcumsumexp`. `scanning.py` gives the outline.
+"""The kernel of `logcumsumexp`. `scan_plan.py` gives the outline.
 
 Exponentials are taken from an origin, which follows the largest entry so far only in steps. So a
 sum is rescaled, and rounded, seldom enough for its errors to fade as fast as they come.
@@ -14,7 +14,7 @@ from nanproof._kernels.cpu import job
 from nanproof._kernels.cpu.compiler import c_function
 from nanproof._kernels.cpu.launch import own_job
 from nanproof._kernels.cpu.pointers import Pointer, fetch_and_add, native, pointer, words
-from nanproof._kernels.cpu.scanning import Scan
+from nanproof._kernels.cpu.scan_plan import Scan
 
 _STEP = 1.0
 # An entry costs about as much as this many of a vectorised kernel.

@@ -1,4 +1,4 @@
-"""The kernels of the functions of segments. `segmenting.py` gives the outline."""
+"""The kernels of the functions of segments. `segment_plan.py` gives the outline."""
 
 import functools
 import math
@@ -22,7 +22,7 @@ from nanproof._kernels.cpu.pointers import (
     prefetch,
     words,
 )
-from nanproof._kernels.cpu.segmenting import LOOKAHEAD, EachSegment, Role, Sorting
+from nanproof._kernels.cpu.segment_plan import LOOKAHEAD, EachSegment, Role, Sorting
 from nanproof._kernels.request import Layout
 
 _IDS, _STARTS, _ORDER, _PLACES = (job.operand_field(i, job.ADDRESS) for i in range(4))
