@@ -266,6 +266,34 @@ def torch_leaves():
     return [torch.tensor(x, requires_grad=True) for x in operands()]
 
 
+@pytest.mark.parametrize(("reduction", "products"), [("mean", 3), ("sum", 3), ("none", 4)])
+def test_jax_makes_three_products_for_one_total(reduction, products):
+    jax = pytest.importorskip("jax")
+
+    def loss(hidden, weight):
+        options = {"sample_weight": np.arange(6.0), "reduction": reduction, "chunk_size": 2}
+        return nf.linear_cross_entropy(hidden, weight, np.arange(6), **options).sum()
+
+    step = jax.jit(jax.value_and_grad(loss, (0, 1)))
+    assert step.lower(np.ones((6, 4)), np.ones((9, 4))).as_text().count("dot_general") == products
+
+
+@pytest.mark.parametrize(("reduction", "products"), [("mean", 3), ("sum", 3), ("none", 4)])
+def test_tensorflow_makes_three_products_for_one_total(reduction, products):
+    tf = pytest.importorskip("tensorflow")
+
+    @tf.function
+    def step(hidden, weight):
+        with tf.GradientTape() as tape:
+            tape.watch([hidden, weight])
+            loss = nf.linear_cross_entropy(hidden, weight, tf.range(6), reduction=reduction)
+        return loss, tape.gradient(loss, [hidden, weight])
+
+    graph = step.get_concrete_function(tf.ones((6, 4)), tf.ones((9, 4))).graph.as_graph_def()
+    nodes = [node for function in graph.library.function for node in function.node_def]
+    assert sum(node.op == "MatMul" for node in nodes) == products
+
+
 def test_torch_makes_three_products_of_the_rows_that_count():
     from torch.utils.flop_counter import FlopCounterMode
 

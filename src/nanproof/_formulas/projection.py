@@ -10,6 +10,7 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from nanproof._core.backend import Backend
+from nanproof._core.dtypes import LARGEST
 from nanproof._core.op import Op
 from nanproof._core.typing import Array, Tensor
 from nanproof._formulas.guards import masked
@@ -83,6 +84,37 @@ class LayerOp(Op):
 
         super().__init__(formula, "other", native=lambda backend: backend.in_chunks)
         self.score = score
+
+
+def guessed_seeds(backend: Backend, shares: Array) -> Array:
+    """Shares that sum to 1. As seeds, they overflow no sooner than those of a mean or a sum."""
+    xp, largest = backend.xp, backend.stop_gradient(backend.xp.max(shares))
+    shares = shares / xp.where(largest > 0, largest, 1.0)
+    return shares / xp.where(largest > 0, xp.sum(shares), 1.0)
+
+
+def seeds_with_headroom(backend: Backend, layer: Layer) -> Array:
+    """For a route that cannot try again: a loss that is scaled down may not overflow where a guess
+    would, so the guess is scaled down too if a gradient could come near that."""
+    xp, seeds = backend.xp, guessed_seeds(backend, layer.shares)
+    operands = backend.cast(counted_hidden(backend, layer), backend.dtype_of(seeds)), layer.weight
+    size = xp.maximum(*(xp.max(xp.abs(backend.stop_gradient(x))) for x in operands))
+    if layer.temperature is not None:
+        size = size / xp.min(backend.stop_gradient(layer.temperature))
+    return xp.where(size > LARGEST[backend.dtype_of(seeds)] * 2.0**-8, seeds * 2.0**-40, seeds)
+
+
+def factor_weights(backend: Backend, guessed: Array, scores: Array) -> Array:
+    """Times the true seeds, these sum to the factor between those and the `guessed` ones.
+
+    One row tells it, and a row whose score is infinite passes nothing back.
+    """
+    xp, guessed = (
+        backend.xp,
+        backend.flatten(backend.xp.where(backend.xp.isinf(scores), 0.0, guessed)),
+    )
+    tells = backend.one_at(backend.argmax(backend.stop_gradient(guessed)), guessed) & (guessed > 0)
+    return backend.reshape_like(xp.where(tells, 1.0 / xp.where(tells, guessed, 1.0), 0.0), scores)
 
 
 def counted_hidden(backend: Backend, layer: Layer) -> Array:

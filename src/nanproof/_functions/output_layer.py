@@ -106,7 +106,7 @@ def linear_cross_entropy(
     if reduction != "none":
         shares = backend.cast(layer.counts, given.working)
         if weights is not None:
-            shares = xp.where(layer.counts, backend.stop_gradient(weights)[..., None], shares)
+            shares = xp.where(layer.counts, weights[..., None], shares)
         layer = layer._replace(shares=shares)
     losses = call.scores(_linear_cross_entropy, layer, call.settings)
     # Each row is now a loss over one class, so the weights and the mean need no second definition.

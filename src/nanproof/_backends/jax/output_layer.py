@@ -1,6 +1,7 @@
-"""The output layer on JAX: a scan over chunks of rows, each made again for its derivatives.
+"""The output layer on JAX: a scan over chunks of rows.
 
-It holds only JAX's own transforms, so it has derivatives of every order, and XLA can split it.
+A mean or a sum makes its gradient in the same scan, and anything else makes each chunk again. It
+holds only JAX's own transforms, so it has derivatives of every order, and XLA can split it.
 """
 
 import functools
@@ -9,6 +10,7 @@ from collections.abc import Sequence
 
 import jax
 import jax.numpy as jnp
+from jax.custom_derivatives import SymbolicZero
 from jax.sharding import PartitionSpec
 
 from nanproof._core.backend import Backend
@@ -17,16 +19,20 @@ from nanproof._core.routes import Outcome, Ran, Refusal
 from nanproof._core.typing import Tensor
 from nanproof._formulas.projection import (
     EMPTY,
-    SCALAR_FIELDS,
+    ROW_FIELDS,
     Layer,
     LayerOp,
     counted_hidden,
+    factor_weights,
     live_weight,
+    seeds_with_headroom,
 )
 
 
 def run(backend: Backend, task: Task, arrays: Sequence[Tensor | None]) -> Outcome:
-    layer = Layer(*arrays)._replace(shares=None)
+    layer = Layer(*arrays)
+    if layer.hidden.dtype == jnp.float16:  # gradients would underflow without a scaler's factor
+        layer = layer._replace(shares=None)
     sizes = (*layer.hidden.shape, *layer.weight.shape)
     if any(type(size) is not int for size in sizes):
         return Refusal("a size is symbolic")
@@ -45,9 +51,7 @@ def run(backend: Backend, task: Task, arrays: Sequence[Tensor | None]) -> Outcom
 
 
 def _scan(backend: Backend, task: Task, layer: Layer) -> Tensor:
-    assert isinstance(task.op, LayerOp)
-    (settings,), score = task.options, task.op.score
-    shape, precision = layer.hidden.shape[:-1], layer.hidden.dtype
+    (settings,), shape = task.options, layer.hidden.shape[:-1]
     rows = math.prod(shape)
     steps = -(-rows // settings.rows_in_a_chunk(*layer.weight.shape))
     size = -(-rows // steps)
@@ -59,21 +63,63 @@ def _scan(backend: Backend, task: Task, layer: Layer) -> Tensor:
 
     # The chunks' gradients add up in the dtype that an array has outside the scan.
     wide = Layer(layer.hidden, *(backend.operand(task, x, layer.hidden) for x in layer[1:]))
-    weight = live_weight(backend, wide)
-    shared = {name: getattr(wide, name) for name in ("bias", *SCALAR_FIELDS)}
+    chunks = wide._replace(weight=live_weight(backend, wide)).with_rows(dealt)
+    scores = (_scores if layer.shares is None else _summed_scores)(backend, task, chunks)
+    scores = scores.swapaxes(0, 1)
+    return scores.reshape(size * steps, -1)[:rows].reshape(*shape, -1)
+
+
+def _score(backend: Backend, task: Task, chunk: Layer) -> Tensor:
+    assert isinstance(task.op, LayerOp)
+    weight = chunk.weight.astype(chunk.hidden.dtype)
+    products = _product(counted_hidden(backend, chunk), weight, task.dtype)
+    with jax.numpy_rank_promotion("allow"):
+        return task.op.score(backend, products, chunk, *task.options)
+
+
+def _by_row(chunks: Layer) -> dict[str, Tensor]:
+    return {name: getattr(chunks, name) for name in ROW_FIELDS}
+
+
+def _scores(backend: Backend, task: Task, chunks: Layer) -> Tensor:
+    @functools.partial(jax.checkpoint, prevent_cse=False)
+    def step(rows: dict[str, Tensor]) -> Tensor:
+        return _score(backend, task, chunks._replace(**rows))
+
+    return jax.lax.map(step, _by_row(chunks))
+
+
+_summed_scores = jax.custom_jvp(_scores, nondiff_argnums=(0, 1))
+
+
+def _with_gradients(
+    backend: Backend, task: Task, primals: tuple[Layer], tangents: tuple[Layer]
+) -> tuple[Tensor, Tensor]:
+    """One score gets the tangent of their whole sum, which is all that is used of them."""
+    (chunks,), given = primals, tangents[0]._replace(shares=None)._asdict()
+    moves = {n: t for n, t in given.items() if t is not None and not isinstance(t, SymbolicZero)}
+    moves = {name: t for name, t in moves.items() if t.dtype != jax.dtypes.float0}
+    seeds = seeds_with_headroom(backend, chunks)
 
     @functools.partial(jax.checkpoint, prevent_cse=False)
-    def step(chunk: Layer) -> Tensor:
-        chunk = chunk._replace(**shared)
-        products = _product(
-            counted_hidden(backend, chunk), jnp.astype(weight, precision), task.dtype
-        )
-        with jax.numpy_rank_promotion("allow"):
-            return score(backend, products, chunk, settings)
+    def step(sums: dict[str, Tensor], rows: dict[str, Tensor]) -> tuple[Tensor, Tensor]:
+        chunk = chunks._replace(**rows)
+        moving = {name: getattr(chunk, name) for name in moves}
+        scores, pull = jax.vjp(lambda own: _score(backend, task, chunk._replace(**own)), moving)
+        (found,) = pull(chunk.shares)
+        return {name: total + found.pop(name) for name, total in sums.items()}, (scores, found)
 
-    chunks = wide.with_rows(dealt)._replace(weight=None, **dict.fromkeys(shared))
-    scores = jax.lax.map(step, chunks).swapaxes(0, 1)
-    return scores.reshape(size * steps, -1)[:rows].reshape(*shape, -1)
+    zeros = {
+        name: jnp.zeros_like(getattr(chunks, name)) for name in moves if name not in ROW_FIELDS
+    }
+    sums, (scores, by_row) = jax.lax.scan(step, zeros, _by_row(chunks._replace(shares=seeds)))
+    if "hidden" in moves:  # the factor may overflow
+        moves["hidden"] = jnp.where(chunks.counts, moves["hidden"], 0)
+    change = sum(jnp.sum(g.astype(task.dtype) * moves[name]) for name, g in (sums | by_row).items())
+    return scores, factor_weights(backend, seeds, scores) * change
+
+
+_summed_scores.defjvp(_with_gradients, symbolic_zeros=True)
 
 
 def _product(hidden: Tensor, weight: Tensor, dtype: str) -> Tensor:

@@ -1,5 +1,6 @@
 """The output layer on TensorFlow: a loop over chunks of rows, and another for the gradient.
 
+Under a tape, a mean or a sum makes its gradient in the first loop, and needs no second.
 The rows that count go first and the loops stop after them, so every shape is fixed, as XLA needs.
 Neither loop may be differentiated, or it would keep every chunk. So, as in `graphs.py`, the value
 has a custom gradient, and that has the formula's.
@@ -15,7 +16,15 @@ from nanproof._core.backend import Backend
 from nanproof._core.op import Task
 from nanproof._core.routes import Outcome, Ran, Refusal, note, suspended
 from nanproof._core.typing import ArrayLike, Tensor
-from nanproof._formulas.projection import EMPTY, ROW_FIELDS, Layer, LayerOp, live_weight
+from nanproof._formulas.projection import (
+    EMPTY,
+    ROW_FIELDS,
+    Layer,
+    LayerOp,
+    factor_weights,
+    live_weight,
+    seeds_with_headroom,
+)
 
 _DIFFERENTIABLE = ("hidden", "weight", "bias", "smoothing", "temperature")
 
@@ -27,7 +36,7 @@ def run(backend: Backend, task: Task, arrays: Sequence[ArrayLike]) -> Outcome:
         return Refusal("a SavedModel is being traced")
     if 0 in (*arrays[0].shape, *arrays[1].shape):
         return Refusal(EMPTY)
-    layer = Layer(*(backend.operand(task, x, arrays[0]) for x in arrays))._replace(shares=None)
+    layer = Layer(*(backend.operand(task, x, arrays[0]) for x in arrays))
     shape = backend.sizes(layer.hidden)[:-1]
     layer = layer.with_rows(lambda x: tf.reshape(x, (-1, backend.length(x))))
     scores = _Chunks(backend, task, layer).value()
@@ -75,39 +84,64 @@ class _Chunks:
             found = self._score(self._backend, products, chunk, self._settings)
             return [tf.tensor_scatter_nd_add(scores, rows, found)]
 
-        shape = self._backend.sizes(self._layer.hidden)[0], self._settings.width
-        (scores,) = self._loop(step, [tf.zeros(shape, self._task.dtype)])
-        return with_gradients([scores], self._moving, self._gradients)[0]
+        shares = self._layer.shares
+        if shares is None or internals.MISSING or not internals.is_on_a_tape(self._moving):
+            (scores,), ahead = self._loop(step, [self._no_scores()]), None
+        else:
+            seeds = tf.stop_gradient(seeds_with_headroom(self._backend, self._layer))
+            scores, *guessed = self._sweep(seeds)
+            ahead = factor_weights(self._backend, seeds, scores), guessed
+        return with_gradients([scores], self._moving, lambda g: self._gradients(g, ahead))[0]
 
-    def _gradients(self, incoming: Tensor) -> list[Tensor]:
+    def _no_scores(self) -> Tensor:
+        shape = self._backend.sizes(self._layer.hidden)[0], self._settings.width
+        return tf.zeros(shape, self._task.dtype)
+
+    def _sweep(self, seeds: Tensor) -> list[Tensor]:
+        """The scores, and then the gradients of their sum by `seeds`."""
+        backend, names = self._backend, self._names[2:]
+        weight = tf.stop_gradient(live_weight(backend, self._layer))
+
+        def step(rows: Tensor, chunk: Layer, products: Tensor, *sums: Tensor) -> list[Tensor]:
+            scores = []
+
+            def score(products: Tensor, *others: Tensor) -> list[Tensor]:
+                own = chunk._replace(**dict(zip(names, others, strict=True)))
+                scores.append(self._score(backend, products, own, self._settings))
+                return scores
+
+            sources = [products, *(getattr(chunk, name) for name in names)]
+            slopes, *others = _pull_back(score, sources, [tf.gather(seeds, rows[:, 0])])
+            of_weight = tf.matmul(slopes, chunk.hidden, transpose_a=True)
+            parts = [tf.stop_gradient(scores[0]), tf.matmul(slopes, weight), of_weight, *others]
+            by_row = [True, *(name in ROW_FIELDS for name in self._names)]
+            return [
+                tf.tensor_scatter_nd_add(total, rows, part) if is_by_row else total + part
+                for is_by_row, total, part in zip(by_row, sums, parts, strict=True)
+            ]
+
+        zeros = [tf.zeros_like(tf.stop_gradient(x)) for x in self._moving]
+        return self._loop(step, [self._no_scores(), *zeros])
+
+    def _gradients(
+        self, incoming: Tensor, ahead: tuple[Tensor, list[Tensor]] | None
+    ) -> list[Tensor]:
         # This may be a graph of its own, whose gradient can reach none of the value's tensors.
         moving, incoming = [tf.identity(x) for x in self._moving], tf.identity(incoming)
         if internals.is_saving():
             return self._formula_gradients(*moving, incoming)
         note(self._task.op.name, "backward", "chunked", "", 0)
-        backend, names, seeds = self._backend, self._names[2:], tf.stop_gradient(incoming)
-        weight = tf.stop_gradient(live_weight(backend, self._layer))
-
-        def step(rows: Tensor, chunk: Layer, products: Tensor, *sums: Tensor) -> list[Tensor]:
-            def score(products: Tensor, *others: Tensor) -> list[Tensor]:
-                own = chunk._replace(**dict(zip(names, others, strict=True)))
-                return [self._score(backend, products, own, self._settings)]
-
-            sources = [products, *(getattr(chunk, name) for name in names)]
-            slopes, *others = _pull_back(score, sources, [tf.gather(seeds, rows[:, 0])])
-            of_weight = tf.matmul(slopes, chunk.hidden, transpose_a=True)
-            parts = zip(
-                self._names, sums, [tf.matmul(slopes, weight), of_weight, *others], strict=True
-            )
-            return [
-                tf.tensor_scatter_nd_add(total, rows, part) if name in ROW_FIELDS else total + part
-                for name, total, part in parts
-            ]
+        seeds = tf.stop_gradient(incoming)
+        if ahead is None:
+            found = self._sweep(seeds)[1:]
+        else:
+            factor = tf.reduce_sum(tf.math.multiply_no_nan(seeds, ahead[0]))
+            found = [gradient * factor for gradient in ahead[1]]
+            found[0] = tf.where(self._layer.counts, found[0], 0)  # the factor may have overflowed
 
         def second(*outer: Tensor) -> list[Tensor]:
             return _pull_back(self._formula_gradients, [*moving, incoming], outer)
 
-        found = self._loop(step, [tf.zeros_like(tf.stop_gradient(x)) for x in moving])
         return with_gradients(found, [*moving, incoming], second)
 
     def _formula_gradients(self, *arrays: Tensor) -> list[Tensor]:

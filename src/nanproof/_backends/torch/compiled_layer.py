@@ -32,6 +32,7 @@ def run(backend: Backend, task: Task, arrays: Sequence[ArrayLike]) -> Outcome:
         return refusal
     if arrays[0].numel() == 0 or arrays[1].numel() == 0:
         return Refusal(EMPTY)
+    arrays = output_layer.apart_from_shares(arrays)
     wanted = [i for i, x in enumerate(arrays) if tensors.needs_backward([x])]
     return Ran(_value(task.op.path, wanted, *task.options[0][:-1], *arrays)[0], "")
 

@@ -5,14 +5,14 @@ from collections.abc import Sequence
 import torch
 
 from nanproof._backends.torch import chunks, internals, tensors
-from nanproof._backends.torch.operations import is_distributed
+from nanproof._backends.torch.operations import TorchOperations, is_distributed
 from nanproof._backends.torch.routed import Pull, Routed, attach
 from nanproof._backends.torch.shards import Shards, Whole
 from nanproof._core.backend import Backend
 from nanproof._core.op import Task
 from nanproof._core.routes import Outcome, Ran, Refusal
 from nanproof._core.typing import ArrayLike, Tensor
-from nanproof._formulas.projection import EMPTY, Layer
+from nanproof._formulas.projection import EMPTY, Layer, guessed_seeds
 
 _NEARLY_ONE = 1 - 2.0**-16
 
@@ -20,6 +20,7 @@ _NEARLY_ONE = 1 - 2.0**-16
 def run(backend: Backend, task: Task, arrays: Sequence[ArrayLike]) -> Outcome:
     if internals.is_traced():
         return tensors.TRACED
+    arrays = apart_from_shares(arrays)
     given = tensors.tensors_in(arrays)
     if not (all(map(tensors.is_whole, given)) or all(map(is_distributed, given))):
         return tensors.NOT_PLAIN
@@ -28,6 +29,12 @@ def run(backend: Backend, task: Task, arrays: Sequence[ArrayLike]) -> Outcome:
     if tensors.needs_backward(arrays):
         return Ran(attach(_InChunks(task, backend.evaluate), *arrays), "chunked")
     return Ran(forward(task, arrays, ())[0], "chunked")
+
+
+def apart_from_shares(arrays: Sequence[ArrayLike]) -> Layer:
+    """The arrays, with no gradient wanted for the shares, which only guide a guess."""
+    layer = Layer(*arrays)
+    return layer if layer.shares is None else layer._replace(shares=layer.shares.detach())
 
 
 def _held(task: Task, arrays: Sequence[ArrayLike]) -> Whole:
@@ -47,10 +54,8 @@ def forward(task: Task, arrays: Sequence[ArrayLike], wanted: Sequence[int]) -> l
     held = _held(task, arrays)
     if not (wanted and works_ahead(held.local)):
         return [held.result(held.sweep()[0])]
-    # Seeds that sum to 1 overflow no sooner than those of a mean or a sum would.
-    shares: Tensor = held.local.shares
-    shares = shares / shares.max() if len(shares) else shares
-    seeds = (shares / shares.sum()).nan_to_num_(0)
+    shares = held.local.shares
+    seeds: Tensor = guessed_seeds(TorchOperations(), shares) if len(shares) else shares.clone()
     scores, found = held.sweep([Layer._fields[i] for i in wanted], seeds)
     return [held.result(scores), seeds.masked_fill_(scores.isinf(), 0), *found.values()]
 
