@@ -1,6 +1,7 @@
 """The cost of each function's first call in a new process, with and without Numba's cache."""
 
 import os
+import re
 import subprocess
 import sys
 import tempfile
@@ -34,7 +35,9 @@ def measure(match: str) -> str:
     """The slowest functions, and the median one."""
     with tempfile.TemporaryDirectory() as folder:
         caches = {
-            name: f"{folder}/{n}" for n, name in enumerate(SUBJECTS) if match in f"torch: {name}"
+            name: f"{folder}/{n}"
+            for n, name in enumerate(SUBJECTS)
+            if re.search(match, f"torch: {name}")
         }
         cold = {name: _seconds(name, cache) for name, cache in caches.items()}
         names = sorted(cold, key=lambda name: -sum(cold[name]))

@@ -106,3 +106,21 @@ def test_a_covariance_of_too_few_samples_has_a_root(ad, dtype):
 def test_a_bad_shape_is_named(call, words):
     with pytest.raises(ValueError, match=words):
         call()
+
+
+@pytest.mark.parametrize("name", ["matrix_sqrt", "matrix_rsqrt", "matrix_log"])
+def test_a_torch_gradient_leaves_out_the_second_order_and_can_be_taken_again(name):
+    torch = pytest.importorskip("torch")
+    from torch.utils.checkpoint import checkpoint
+    from torch.utils.flop_counter import FlopCounterMode
+
+    function = getattr(nf, name)
+    a = torch.tensor([[2.0, 0.5], [0.5, 1.0]], dtype=torch.float64, requires_grad=True)
+    with FlopCounterMode(display=False) as counter:
+        total = function(a).sum()
+        (first,) = torch.autograd.grad(total, a, retain_graph=True)
+    assert counter.get_total_flops() == 8 * 2 * 2**3  # four products each way
+    torch.testing.assert_close(torch.autograd.grad(total, a)[0], first)
+    again = checkpoint(function, a, use_reentrant=False).sum()
+    torch.testing.assert_close(torch.autograd.grad(again, a)[0], first)
+    assert torch.autograd.gradcheck(function, a)

@@ -28,6 +28,8 @@ class Backend:
     word_dtype = "uint32"
     # Whether a graph may learn a size only when it runs.
     has_late_sizes = False
+    # Whether a formula has to carry the terms that only a second derivative needs.
+    has_second_derivatives = True
     # The fastest first.
     routes: Sequence[FastRoute] = ()
     # Routes to the framework's own operations.
@@ -35,6 +37,8 @@ class Backend:
     plain_select: FastRoute | None = None
     # The route that runs an output layer a chunk of rows at a time.
     in_chunks: FastRoute | None = None
+    # The route that runs a formula without those terms, until a second derivative is taken.
+    to_first_order: FastRoute | None = None
 
     def namespace(self) -> Namespace:
         """`xp` as the user gets it."""
@@ -364,6 +368,10 @@ class Backend:
     def truth(self, flag: Array) -> bool | None:
         """The value of a 0-d bool array; None if it is not known yet."""
         return bool(flag)
+
+    def is_known_false(self, flags: Array) -> bool:
+        """Whether no flag is set, if that can be told with no wait. False is right for any."""
+        return False
 
     def has_nan(self, array: Array) -> bool | None:
         """Whether any entry is NaN; None if that is not known yet."""

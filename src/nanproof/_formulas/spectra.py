@@ -7,11 +7,9 @@ terms of its expansion in a *step*: zeros that carry the derivatives of the matr
 
 import math
 from collections.abc import Callable
-from typing import NamedTuple
 
 from nanproof._core.backend import Backend
 from nanproof._core.dtypes import EPS
-from nanproof._core.series import polynomial
 from nanproof._core.typing import Array
 from nanproof._formulas.guards import division_headroom, is_zero
 
@@ -92,29 +90,28 @@ class Spectrum(Tamed):
         if self.step is None:
             return None
         backend, xp = self._backend, self._backend.xp
-        step = backend.matmul(
-            xp.matrix_transpose(self._vectors), backend.matmul(self.step, self._vectors)
-        )
+        step = backend.matmul(self.step, self._vectors)
+        step = backend.matmul(xp.matrix_transpose(self._vectors), step)
         return 0.5 * (step + xp.matrix_transpose(step))
 
     def matrix(self, values: Array, change: Array | None = None) -> Array:
         """The symmetric matrices with these eigenvalues, and `change` added in their basis."""
         backend, xp, vectors = self._backend, self._backend.xp, self._vectors
-        left = (
-            vectors * values
-            if change is None
-            else vectors * values + backend.matmul(vectors, change)
-        )
-        product = backend.matmul(0.5 * left, xp.matrix_transpose(vectors))
+        left = vectors * values
+        left = left if change is None else left + backend.matmul(vectors, change)
+        product = backend.matmul(left, xp.matrix_transpose(0.5 * vectors))
         return product + xp.matrix_transpose(product)
 
     def at_pole(self, result: Array, limit: float) -> Array:
         """The limit of a function that is infinite at 0, as the eigenvalues of 0 are approached."""
         backend, xp = self._backend, self._backend.xp
+        result = self.loud(result, self.is_negative)
+        if backend.is_known_false(self.is_zero):
+            return result
         null_space = self.matrix(backend.cast(self.is_zero, backend.dtype_of(self.values)))
         is_touched = (xp.abs(null_space) > self.rounding(1.0)) & ~self.is_negative
         limits = xp.where(null_space > 0, limit, -limit * xp.ones_like(null_space))
-        return xp.where(is_touched, limits, self.loud(result, self.is_negative))
+        return xp.where(is_touched, limits, result)
 
     def unless_singular(self, step: Array) -> Array:
         """A bad matrix keeps its step, through which its gradient becomes NaN."""
@@ -125,19 +122,20 @@ class Spectrum(Tamed):
 def _root_change(
     backend: Backend, spectrum: Spectrum, roots: Array, step: Array
 ) -> tuple[Array, Array]:
-    """The first term of the change of a square root, and the second over the first's scale."""
+    """The first term of the change of a square root, and the change itself."""
     sums = roots + backend.xp.matrix_transpose(roots)
     inverse = _over(backend, sums, sums > 0)
     first = step * inverse
-    return first, -backend.matmul(first, spectrum.relative(first)) * inverse
+    if not backend.has_second_derivatives:
+        return first, first
+    return first, first - backend.matmul(first, spectrum.relative(first)) * inverse
 
 
 def square_root(backend: Backend, spectrum: Spectrum) -> Array:
     xp, change = backend.xp, None
     roots, unit = xp.sqrt(spectrum.values), xp.sqrt(spectrum.peak)
     if (step := spectrum.step_in_basis()) is not None:
-        first, second = _root_change(backend, spectrum, roots, step)
-        change = (first + second) * (1.0 / unit)
+        change = _root_change(backend, spectrum, roots, step)[1] * (1.0 / unit)
     return spectrum.loud(spectrum.matrix(roots * unit, change), spectrum.is_negative)
 
 
@@ -146,53 +144,40 @@ def inverse_square_root(backend: Backend, spectrum: Spectrum) -> Array:
     roots, unit = xp.sqrt(spectrum.values), 1.0 / xp.sqrt(spectrum.peak)
     inverses = _over(backend, roots, ~spectrum.is_zero)
     if (step := spectrum.step_in_basis()) is not None:
-        first, second = _root_change(backend, spectrum, roots, spectrum.unless_singular(step))
-        change = backend.matmul(first * inverses, spectrum.relative(first)) - (first + second)
-        change = spectrum.relative(change * (inverses * xp.matrix_transpose(inverses))) * unit
+        first, change = _root_change(backend, spectrum, roots, spectrum.unless_singular(step))
+        if backend.has_second_derivatives:
+            change = change - backend.matmul(first * inverses, spectrum.relative(first))
+        change = spectrum.relative(change * (inverses * xp.matrix_transpose(inverses))) * -unit
     return spectrum.at_pole(spectrum.matrix(inverses * unit, change), math.inf)
 
 
-class _Slopes(NamedTuple):
-    """Divided differences of the logarithm, between the eigenvalues of a row and of a column."""
-
-    first: Array
-    #: With the row's eigenvalue taken twice.
-    second: Array
-
-
-# `(r / (1 + r) - log1p(r)) / r**2` near 0.
-_SECOND_DIFFERENCE = tuple((-1) ** (k + 1) * (k + 1) / (k + 2) for k in range(18))
-
-
-def _log_slopes(backend: Backend, values: Array) -> _Slopes:
+def _log_change(backend: Backend, values: Array, step: Array) -> Array:
+    """The first two terms, from divided differences of the logarithm between the eigenvalues."""
     xp, own = backend.xp, backend.xp.matrix_transpose(values)
-    gap, low = xp.abs(own - values), xp.where(own < values, own, values)
-    is_apart = gap > 0
-    first = xp.where(is_apart, xp.log1p(gap / low) / xp.where(is_apart, gap, 1.0), 1.0 / low)
-    is_close = gap < 0.125 * values
-    ratio = xp.where(is_close, (own - values) / values, 0.0)
-    terms = _SECOND_DIFFERENCE[: 18 if backend.dtype_of(values) == "float64" else 8]
-    direct = (1.0 / own - first) / xp.where(is_close, 1.0, own - values)
-    return _Slopes(first, xp.where(is_close, polynomial(ratio, terms) / (values * values), direct))
+    gap = own - values
+    size, low = xp.abs(gap), xp.where(gap < 0, own, values)
+    slopes = xp.where(size > 0, xp.log1p(size / low) / size, 1.0 / own)
+    first = step * slopes
+    if not backend.has_second_derivatives:
+        return first
+    # The second term sums over a third eigenvalue. It is a quotient of two products, unless that
+    # would cancel, and the two eigenvalues may then count as one.
+    is_apart = size > EPS[backend.dtype_of(gap)] ** (1 / 3) * low
+    per_gap = xp.where(is_apart, 1.0 / gap, 0.0)
+    near = (gap * (2 / 3 / values) - 0.5) * (1.0 / (values * values))
+    bends = xp.where(is_apart, (1.0 / own - slopes) * per_gap, near)
+    apart = backend.matmul(first, step) * (2.0 * per_gap)
+    # The result is made symmetric, which adds each term's mirror image.
+    return first + xp.where(is_apart, apart, backend.matmul(step * bends, step))
 
 
 def logarithm(backend: Backend, spectrum: Spectrum) -> Array:
     xp, change = backend.xp, None
     values = xp.where(spectrum.is_zero, 1.0, spectrum.values)
     if (step := spectrum.step_in_basis()) is not None:
-        step = spectrum.relative(spectrum.unless_singular(step))
-        slopes = _log_slopes(backend, values)
-        # The second term sums over a third eigenvalue. It is a quotient of two products, unless
-        # that would cancel, and the two eigenvalues may then count as one.
-        gap, sums = xp.matrix_transpose(values) - values, xp.matrix_transpose(values) + values
-        is_apart = xp.abs(gap) > EPS[backend.dtype_of(gap)] ** (1 / 3) * sums
-        first = step * slopes.first
-        half = backend.matmul(first, step) * _over(backend, gap, is_apart)
-        half = half + xp.where(is_apart, 0.0, 0.5 * backend.matmul(step * slopes.second, step))
-        change = first + half + xp.matrix_transpose(half)
-    return spectrum.at_pole(
-        spectrum.matrix(xp.log(values) + xp.log(spectrum.peak), change), -math.inf
-    )
+        change = _log_change(backend, values, spectrum.relative(spectrum.unless_singular(step)))
+    logs = xp.log(values) + xp.log(spectrum.peak)
+    return spectrum.at_pole(spectrum.matrix(logs, change), -math.inf)
 
 
 def orthogonal_factor(backend: Backend, a: Array, *, proper: bool) -> Array:

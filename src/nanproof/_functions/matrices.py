@@ -10,6 +10,8 @@ from nanproof._formulas import spectra
 
 _SQUARE = ("n", "n")
 
+_decomposing = op("other", native=lambda backend: backend.to_first_order)
+
 
 @public
 def matrix_sqrt(a: Input[ArrayT]) -> ArrayT:
@@ -33,7 +35,7 @@ def matrix_sqrt(a: Input[ArrayT]) -> ArrayT:
     return over_last_axes(_matrix_sqrt, "a", a, _SQUARE)
 
 
-@op("other")
+@_decomposing
 def _matrix_sqrt(backend: Backend, a: Array, dtype: str) -> Array:
     return spectra.square_root(backend, spectra.Spectrum(backend, a, dtype))
 
@@ -60,7 +62,7 @@ def matrix_rsqrt(a: Input[ArrayT]) -> ArrayT:
     return over_last_axes(_matrix_rsqrt, "a", a, _SQUARE)
 
 
-@op("other")
+@_decomposing
 def _matrix_rsqrt(backend: Backend, a: Array, dtype: str) -> Array:
     return spectra.inverse_square_root(backend, spectra.Spectrum(backend, a, dtype))
 
@@ -87,7 +89,7 @@ def matrix_log(a: Input[ArrayT]) -> ArrayT:
     return over_last_axes(_matrix_log, "a", a, _SQUARE)
 
 
-@op("other")
+@_decomposing
 def _matrix_log(backend: Backend, a: Array, dtype: str) -> Array:
     return spectra.logarithm(backend, spectra.Spectrum(backend, a, dtype))
 

@@ -6,6 +6,7 @@ import torch
 
 from nanproof._backends.torch import (
     attention,
+    first_order,
     internals,
     kernels,
     output_layer,
@@ -72,6 +73,7 @@ class TorchBackend(TorchOperations):
     routes = (_without_internals,) if internals.MISSING else (native, kernels.run, portable.run)
     fused_attention = staticmethod(attention.run)
     in_chunks = staticmethod(output_layer.run)
+    to_first_order = staticmethod(first_order.run)
     plain_select = staticmethod(_select)
 
     def without_kernels(self, task: Task, arrays: Sequence[ArrayLike]) -> Tensor:
