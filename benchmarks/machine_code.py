@@ -59,7 +59,8 @@ def estimate(launches: list[card.Launch], x: torch.Tensor, read: int, written: i
     command = [triton.knobs.nvidia.cuobjdump.path, "-sass", "-res-usage", launch.file("cubin")]
     text = subprocess.check_output(command, text=True, stderr=subprocess.STDOUT)
     code = re.findall(r"/\*[0-9a-f]{4,}\*/\s+(?:@!?U?P\d )?([A-Z].*?) ?;", text)
-    code = code[: len(code) - code[::-1].index("EXIT")]  # rare slow paths follow the last exit
+    # After the last exit comes at most the jump that closes a loop, and then rare slow paths.
+    code = code[: len(code) - code[::-1].index("EXIT") + 1]
     jumps = [
         (int(line.split()[-1], 16) // 16, n) for n, line in enumerate(code) if line[:3] == "BRA"
     ]

@@ -32,6 +32,11 @@ def exp_remainder(x: ArrayOrNode, dtype: str) -> ArrayOrNode:
     return x * x * polynomial(x, EXP_REMAINDER[dtype])
 
 
+def expm1_near_zero(x: ArrayOrNode, dtype: str) -> ArrayOrNode:
+    """`exp(x) - 1` for `|x| <= 1/4`, to the precision of `dtype`."""
+    return x * polynomial(x, (1.0, *EXP_REMAINDER[dtype][: 5 if dtype == "float32" else 11]))
+
+
 def cosh_remainder(x: ArrayOrNode, dtype: str) -> ArrayOrNode:
     """`cosh(x) - 1` for `|x| <= 1`, to the precision of `dtype`."""
     return x * x * polynomial(x * x, EXP_REMAINDER[dtype][::2])

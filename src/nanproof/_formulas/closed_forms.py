@@ -33,7 +33,7 @@ from nanproof._core.graph import (
     where,
     with_shortcut,
 )
-from nanproof._core.series import exp_remainder, log1p_up_to_one
+from nanproof._core.series import exp_remainder, expm1_near_zero, log1p_up_to_one
 from nanproof._formulas.divergence_terms import MAGNIFIED, Mixture, kl_terms
 
 Option: TypeAlias = Node | None
@@ -212,8 +212,8 @@ def _log_ratios(dtype: str, p: _Rows, q: _Rows) -> tuple[Node, Node]:
     """
     both = ~(p.dead | q.dead)
     gap = q.shifted - p.shifted
-    change = p.weight * (gap + exp_remainder(gap, dtype))
-    excess = row_sum(where(abs(gap) <= 1.0, change, q.weight - p.weight)) * p.top_prob
+    change = p.weight * expm1_near_zero(gap, dtype)
+    excess = row_sum(where(abs(gap) <= 0.25, change, q.weight - p.weight)) * p.top_prob
     offset = where(abs(excess) < 0.25, log1p(excess), q.log_total - p.log_total)
     return where(both, gap - offset, 0.0), both
 

@@ -3,6 +3,7 @@
 import math
 from typing import NamedTuple
 
+from nanproof._core.graph import walk
 from nanproof._kernels.request import Request
 from nanproof._kernels.schedule import Extent
 
@@ -15,6 +16,8 @@ _SHORTEST_LONE_ROW, _BLOCK = 1024, 8192
 # Every thread repeats the work that is done once a row, so where there is much it takes a large
 # share. No block then has more than 16 warps, which fit ROCm's limit at 64 threads each.
 _SHARE, _SHARE_WITH_REDUCTIONS = 16, 32
+# With more steps for each entry than this, the large share or block would spill its registers.
+_MOST_STEPS = 80
 # Sums from block to block are not compensated, so a stretch has no more than this many.
 _MOST_BLOCKS = 32
 _LONGEST_LONELY_ROW, _ROW_STRETCH, _INTERLEAVED_STRETCH = 2**15, 4096, 512
@@ -49,8 +52,9 @@ def choose_tiling(request: Request) -> Tiling:
         return Tiling(_TILE_ENTRIES // block, block, padded <= block, 8)
     if padded < _SHORTEST_LONE_ROW:
         return Tiling(_TILE_ENTRIES // padded, padded, True, _TILE_ENTRIES // (_WARP * _SHARE))
-    share, block = (
-        _SHARE_WITH_REDUCTIONS if request.program.rounds() else _SHARE,
-        min(padded, _BLOCK),
-    )
+    program, share, block = request.program, _SHARE, min(padded, _BLOCK)
+    if sum(node.varies for node in walk(program.outputs, set(program.inputs))) > _MOST_STEPS:
+        block = min(block, _BLOCK // 2)
+    elif program.rounds():
+        share = _SHARE_WITH_REDUCTIONS
     return Tiling(1, block, padded == block, block // (_WARP * share))
