@@ -9,7 +9,7 @@ PYTEST = OMP_WAIT_POLICY=passive $(BIN)/pytest -n auto --dist worksteal --requir
 # pip compiles nothing, so Python has to keep the bytecode of what it imports.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: conformance test test-all test-newest install-newest lint benchmark
+.PHONY: conformance test test-all test-newest install-newest lint docs benchmark
 
 conformance: $(VENV)/.installed
 	$(BIN)/nanproof conformance $(ARGS)
@@ -36,6 +36,9 @@ lint: $(VENV)/.installed
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports --no-cache
+
+docs: $(VENV)/.installed
+	$(BIN)/sphinx-build --quiet --fail-on-warning --fresh-env --conf-dir docs . site
 
 benchmark: $(VENV)/.installed
 	$(BIN)/python -m benchmarks $(ARGS)

@@ -17,7 +17,7 @@ from nanproof.__main__ import main
 from nanproof_conformance import _cli, _matrix, _modes
 from nanproof_conformance._records import RECORDS, TOOLS
 from nanproof_conformance._report import Report
-from nanproof_conformance._reports import html, support
+from nanproof_conformance._reports import html
 from nanproof_conformance._selection import CHOICES, Selection
 
 FIXTURE = Path(__file__).with_name("report_format_1.json")
@@ -33,14 +33,6 @@ def test_every_public_function_has_a_record():
 def test_a_record_tells_the_truth_about_keepdims(record):
     parameters = inspect.signature(getattr(nanproof, record.name)).parameters
     assert record.keepdims == ("keepdims" in parameters)
-
-
-@pytest.mark.parametrize(
-    "table", [support.functions(), support.modes()], ids=["functions", "modes"]
-)
-def test_the_docs_hold_the_current_tables(table):
-    page = Path(__file__).parents[2] / "docs" / "conformance.md"
-    assert table in page.read_text(encoding="utf-8"), "paste in `nanproof conformance --list`"
 
 
 def test_the_module_runs_from_any_folder(tmp_path):

@@ -48,7 +48,7 @@ def random_call(seed, dtype):
     if pick(True, True, False):
         options["where"] = normal(*pick(*shapes)) > 0
     if pick(True, False, False):
-        bias = normal(*pick(*shapes))
+        bias = normal(*pick(*shapes)).to(pick(dtype, torch.float32, torch.bfloat16))
         options["bias"] = bias.masked_fill(bias < -0.5, -math.inf)
     weights = nf.attention(q * 0, k, v, return_weights=True, **options)[1] > 0
     seen = weights.any(-2).unflatten(-2, (shared, -1)).any(-2)[..., None]

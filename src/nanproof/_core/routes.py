@@ -112,7 +112,7 @@ def is_recording() -> bool:
 def record_routes() -> Iterator[list[Route]]:
     """List the route that each call takes, and why, inside a `with` block.
 
-    A route changes time and memory, never a result. The list takes in every thread's calls and
+    A route changes time, memory and rounding. The list takes in every thread's calls and
     backward passes. Code that JAX or TensorFlow compiles is listed when it is compiled, and not
     each time that it runs.
 

@@ -82,7 +82,7 @@ def log1mexp(x: Input[ArrayT]) -> ArrayT:
 
     References
     ----------
-    Mächler, "Accurately computing log(1 - exp(-|a|))", vignette of the R package Rmpfr, 2012.
+    Mächler, "Accurately computing ``log(1 - exp(-|a|))``", vignette of the R package Rmpfr, 2012.
 
     Examples
     --------

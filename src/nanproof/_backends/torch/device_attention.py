@@ -4,9 +4,9 @@ What takes no part is cleared first, and a query with no key is lent some. Whate
 in the fused kernels is made NaN.
 """
 
-import contextlib
 import math
 from collections.abc import Sequence
+from contextlib import nullcontext
 from typing import Any
 
 import torch
@@ -55,8 +55,7 @@ def attend(backend: Backend, task: Task, arrays: Sequence[ArrayLike]) -> Tensor:
     q = _four(q.to(dtype), batch, max(_heads(q), shared))
     k, v = (_four(x.to(dtype), batch, shared) for x in (k, v))
     mask, bias = (None if x is None else _four(x, batch) for x in (mask, bias))
-    if bias is not None and bias.dtype != dtype:
-        bias = backend.narrow(bias, backend.dtype_of(q))
+    bias = None if bias is None else bias.to(dtype)
 
     queries, keys = q.shape[-2], k.shape[-2]
     diagonal, lead = simplest_diagonal(task.options[0], queries, keys), 0
@@ -65,21 +64,20 @@ def attend(backend: Backend, task: Task, arrays: Sequence[ArrayLike]) -> Tensor:
         diagonal, lead = "upper_left", keys - queries
         q = pad(q, (0, 0, lead, 0))
     scale = q.shape[-1] ** -0.5 if scale is None else scale
-    with (
-        torch.autocast(q.device.type, enabled=False)
-        if has_autocast(q)
-        else contextlib.nullcontext()
-    ):
+    with _without_autocast(q):
         if diagonal == "upper_left" and is_by_key and (mask is None or q.shape[-2] == keys):
             output = _causal(q, k[..., : q.shape[-2], :], v[..., : q.shape[-2], :], mask, scale)
         else:
-            output = _masked(
-                q, k, v, visible_keys(backend, q, k, mask, bias, diagonal), bias, scale
-            )
+            visible = visible_keys(backend, q, k, mask, bias, diagonal)
+            output = _masked(q, k, v, visible, bias, scale)
     output = pad(output, (0, 0, -lead, 0)) if lead else output
     shape = (*batch, *output.shape[1:])
     output = output.reshape(shape[len(shape) - rank :])
     return output if dtype == result_dtype else backend.narrow(output, task.dtype)
+
+
+def _without_autocast(x: Tensor) -> Any:
+    return torch.autocast(x.device.type, enabled=False) if has_autocast(x) else nullcontext()
 
 
 def _four(x: Tensor, batch: Sequence[int], heads: int | None = None) -> Tensor:
