@@ -6,6 +6,7 @@ from numpy.testing import assert_allclose
 
 import nanproof as nf
 from frameworks import normal
+from nanproof._core.routes import Refusal
 
 jax = pytest.importorskip("jax")
 jnp = jax.numpy
@@ -104,7 +105,7 @@ def test_split_arrays_never_meet_a_kernel(python):
 def test_a_gradient_does_not_trust_notes_that_no_kernel_made(taken, monkeypatch):
     x, weights = (jnp.asarray(normal(*SHAPE, seed=seed)) for seed in (0, 1))
     with monkeypatch.context() as patch:
-        patch.setattr("nanproof._backends.jax.ffi.caller", lambda plan: "not in this program")
+        patch.setattr("nanproof._backends.jax.ffi.caller", lambda plan: Refusal("not here"))
         pull_back = jax.vjp(nf.normalize, x)[1]
     expected = jax.vjp(lambda x: x / jnp.linalg.norm(x, axis=-1, keepdims=True), x)[1](weights)
     assert_allclose(pull_back(weights), expected, 1e-4, 1e-7)

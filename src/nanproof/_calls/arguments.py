@@ -151,10 +151,17 @@ class Arguments:
 
     def spread_over(self, x: Array, name: str) -> Array:
         """`x`, at the shape to which it broadcasts with another argument."""
+        if is_python_number(self._given[name]):
+            return x
         own, other = self.shape(x), self.form(name)[0]
-        if other == () or (
-            broadcast_shape({"x": own, name: other}) == own and None not in (own or [None])
-        ):
+        pairs = zip(reversed(own or ()), reversed(other or ()), strict=False)
+        if not all(1 in pair or same_size(*pair) for pair in pairs):
+            raise ValueError(
+                f"`{name}` has shape {other}, which does not broadcast with {own}; their sizes "
+                "must be 1 or match, counting from the last."
+            )
+        is_known = own is not None and None not in own
+        if other == () or (is_known and broadcast_shape({"x": own, name: other}) == own):
             return x
         return self.backend.broadcast_pair(x, self.floats(name))[0]
 
