@@ -156,14 +156,14 @@ def _log_change(backend: Backend, values: Array, step: Array) -> Array:
     xp, own = backend.xp, backend.xp.matrix_transpose(values)
     gap = own - values
     size, low = xp.abs(gap), xp.where(gap < 0, own, values)
-    slopes = xp.where(size > 0, xp.log1p(size / low) / size, 1.0 / own)
+    slopes = xp.where(size > 0, xp.log1p(size / low) / xp.where(size > 0, size, 1.0), 1.0 / own)
     first = step * slopes
     if not backend.has_second_derivatives:
         return first
     # The second term sums over a third eigenvalue. It is a quotient of two products, unless that
     # would cancel, and the two eigenvalues may then count as one.
     is_apart = size > EPS[backend.dtype_of(gap)] ** (1 / 3) * low
-    per_gap = xp.where(is_apart, 1.0 / gap, 0.0)
+    per_gap = _over(backend, gap, is_apart)
     near = (gap * (2 / 3 / values) - 0.5) * (1.0 / (values * values))
     bends = xp.where(is_apart, (1.0 / own - slopes) * per_gap, near)
     apart = backend.matmul(first, step) * (2.0 * per_gap)
