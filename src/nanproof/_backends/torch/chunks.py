@@ -9,6 +9,7 @@ from collections.abc import Callable, Iterator, Sequence
 
 import torch
 
+from nanproof._backends.torch import tensors
 from nanproof._backends.torch.operations import TorchOperations, is_capturing
 from nanproof._core.typing import Tensor
 from nanproof._formulas.projection import (
@@ -173,6 +174,5 @@ def _apart_from_the_caller(device: str) -> Iterator[None]:
     with contextlib.ExitStack() as stack:
         if torch.amp.is_autocast_available(device):
             stack.enter_context(torch.autocast(device, enabled=False))
-        hooks = torch.autograd.graph.saved_tensors_hooks(torch.Tensor.detach, lambda tensor: tensor)
-        stack.enter_context(hooks)
+        stack.enter_context(tensors.without_the_callers_hooks())
         yield

@@ -40,9 +40,7 @@ def run(backend: Backend, task: Task, arrays: Sequence[ArrayLike]) -> Outcome:
 class _FirstOrder(Routed):
     def value(self, arrays: Sequence[ArrayLike], needs_gradients: tuple[bool, ...]) -> Tensor:
         self._leaf = arrays[0].detach().requires_grad_()
-        # Checkpointing must not take this graph for the model's.
-        hooks = torch.autograd.graph.saved_tensors_hooks(torch.Tensor.detach, lambda saved: saved)
-        with torch.enable_grad(), hooks:
+        with torch.enable_grad(), tensors.without_the_callers_hooks():
             self._result = _OPERATIONS.evaluate(self.task, [self._leaf])
         return self._result.detach().clone()
 

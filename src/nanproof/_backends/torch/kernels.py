@@ -102,7 +102,7 @@ def saving_as_a_kernel_does(arrays: Sequence[ArrayLike]) -> Iterator[None]:
     the same tensors.
     """
     _Saves.apply(*arrays)
-    with torch.autograd.graph.saved_tensors_hooks(torch.Tensor.detach, lambda tensor: tensor):
+    with tensors.without_the_callers_hooks():
         yield
 
 

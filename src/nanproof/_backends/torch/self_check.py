@@ -59,7 +59,7 @@ def _check(kernel: Kernel, arrays: Sequence[ArrayLike]) -> Refusal | None:
             routes.suspended(),
             torch.inference_mode(False),
             torch.autograd.set_detect_anomaly(False),
-            torch.autograd.graph.saved_tensors_hooks(torch.Tensor.detach, lambda saved: saved),
+            tensors.without_the_callers_hooks(),
         ):
             for edges in batches:
                 _compare(kernel, _samples(kernel, arrays, edges))

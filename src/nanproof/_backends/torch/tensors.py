@@ -2,6 +2,7 @@
 
 import functools
 from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
 
 import torch
 
@@ -44,6 +45,14 @@ def save(ctx: Tensor, arrays: Sequence[ArrayLike]) -> None:
         ctx.numbers = {i: a for i, a in enumerate(arrays) if type(a) in _NUMBER_TYPES}
         arrays = [None if i in ctx.numbers else a for i, a in enumerate(arrays)]
     ctx.save_for_backward(*arrays)
+
+
+def without_the_callers_hooks() -> AbstractContextManager[None]:
+    """Checkpointing must not take a graph that is built in this block for the model's."""
+    hooks: AbstractContextManager[None] = torch.autograd.graph.saved_tensors_hooks(
+        torch.Tensor.detach, lambda tensor: tensor
+    )
+    return hooks
 
 
 def saved(ctx: Tensor) -> list[ArrayLike]:

@@ -32,7 +32,6 @@ class Drawing(NamedTuple):
     draws: int
     is_ranked: bool
     offsets: tuple[int, ...]
-    working: str = "float32"
 
 
 def on_a_card(plan: Plan, stretch_rule: StretchRule) -> Plan | Refusal:
