@@ -33,13 +33,12 @@ class Level(IntEnum):
 
 
 class Node:
-    __slots__ = ("args", "carried", "data", "kind", "level", "op", "shortcut")
+    __slots__ = ("args", "carried", "data", "kind", "level", "op")
 
     def __init__(
         self, op: str, kind: Kind, level: Level, args: tuple[Node, ...] = (), data: Any = None
     ) -> None:
         self.op, self.kind, self.level, self.args, self.data = op, kind, level, args, data
-        self.shortcut: tuple[Node, Node | None] | None = None
         self.carried: Node | None = None
 
     @property
@@ -149,16 +148,6 @@ floor = _function("floor")
 exp_of_gap = _function("exp_of_gap")
 
 
-def with_shortcut(node: Node, cheaper: Node, provided: Node | None = None) -> Node:
-    """`node`, noting a form of fewer passes that is as good in rows where `provided` holds.
-
-    A selection is free in a fused loop, but in a TensorFlow graph it is a pass over memory. Kernels
-    never see a shortcut, so it may use the operations below, which they do not have.
-    """
-    node.shortcut = cheaper, provided
-    return node
-
-
 def earlier(reduction: Node) -> Node:
     """What a reduction came to over the part of the row that has been read so far."""
     return Node("earlier", reduction.kind, Level.ROW, data=reduction)
@@ -170,13 +159,6 @@ def carry(total: Node, so_far: Node) -> None:
     A kernel may then find the maximum and the sum in one pass.
     """
     total.carried = so_far
-
-
-sign = _function("sign")
-
-
-def at_least(x: Node, lowest: float) -> Node:
-    return apply("at_least", "float", x, lift(lowest))
 
 
 def isnan(x: Node) -> Node:

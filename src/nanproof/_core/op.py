@@ -19,7 +19,7 @@ class Op:
     formula : `formula(backend, *arrays, *options)`, in plain array operations. It always works, to
         any order of derivative, and every other route is held to it.
     closed_form : the value and gradient on graph nodes, in place of the derived ones
-    in_graphs : whether the closed form also takes fewer passes as TensorFlow operations
+    plain_form : the name, in `_backends.tensorflow.plain`, of the form for a graph's ordinary rows
     lean_form : the value and gradient in a few in-place steps, for devices that have no kernel
     composite : whether all its work on whole rows is done by other ops, which it applies
     planner : what plans the launches of an op whose kernels are not derived; given the incoming
@@ -34,7 +34,7 @@ class Op:
         kind: Kind,
         *,
         closed_form: Callable[..., Any] | None = None,
-        in_graphs: bool = False,
+        plain_form: str | None = None,
         lean_form: Any = None,
         composite: bool = False,
         planner: Callable[..., Any] | None = None,
@@ -42,7 +42,7 @@ class Op:
         native: Callable[[Any], Callable[..., Any] | None] | None = None,
     ) -> None:
         self.formula, self.kind = formula, kind
-        self.closed_form, self.in_graphs, self.lean_form = closed_form, in_graphs, lean_form
+        self.closed_form, self.plain_form, self.lean_form = closed_form, plain_form, lean_form
         self.composite, self.planner, self.native = composite, planner, native
         self.sized, self.has_kernel = sized, kind != "other"
         # For people to read, and for a compiled program to find the op again.

@@ -9,6 +9,11 @@ EXP_REMAINDER = {
     dtype: tuple(1 / math.factorial(k) for k in range(2, last + 1))
     for dtype, last in (("float32", 11), ("float64", 19))
 }
+# As many terms as `|x| <= 1/4` needs.
+SHORT_EXP_REMAINDER = {
+    "float32": EXP_REMAINDER["float32"][:5],
+    "float64": EXP_REMAINDER["float64"][:11],
+}
 ATAN = {
     dtype: tuple((-1) ** k / (2 * k + 1) for k in range(terms))
     for dtype, terms in (("float32", 9), ("float64", 20))
@@ -34,7 +39,7 @@ def exp_remainder(x: ArrayOrNode, dtype: str) -> ArrayOrNode:
 
 def expm1_near_zero(x: ArrayOrNode, dtype: str) -> ArrayOrNode:
     """`exp(x) - 1` for `|x| <= 1/4`, to the precision of `dtype`."""
-    return x * polynomial(x, (1.0, *EXP_REMAINDER[dtype][: 5 if dtype == "float32" else 11]))
+    return x * polynomial(x, (1.0, *SHORT_EXP_REMAINDER[dtype]))
 
 
 def cosh_remainder(x: ArrayOrNode, dtype: str) -> ArrayOrNode:

@@ -15,11 +15,9 @@ from nanproof._core.dtypes import SMALLEST_NORMAL
 from nanproof._core.graph import (
     ClosedForm,
     Node,
-    at_least,
     carry,
     earlier,
     exp_of_gap,
-    floor,
     is_at,
     isinf,
     isnan,
@@ -29,9 +27,7 @@ from nanproof._core.graph import (
     pick,
     row_max,
     row_sum,
-    sign,
     where,
-    with_shortcut,
 )
 from nanproof._core.series import exp_remainder, expm1_near_zero, log1p_up_to_one
 from nanproof._formulas.divergence_terms import MAGNIFIED, Mixture, kl_terms
@@ -52,14 +48,9 @@ def _parts(weight: Node, top: Node) -> tuple[Node, Node]:
     return row_sum(where(top, 1.0, 0.0)), row_sum(where(top, 0.0, weight))
 
 
-def _rest(weight: Node, tops: Node, others: Node, empty: Node) -> Node:
+def _rest(tops: Node, others: Node, empty: Node) -> Node:
     """The sum of weights whose largest is 1, less one such 1, with no digits lost to it."""
-    rest = others + where(empty, 0.0, tops - 1.0)
-    # Taking 1 from a total of 2 or more loses little, and a smaller total holds only one 1.
-    total = row_sum(weight)
-    confident = total < 2.0
-    fractions = with_shortcut(row_sum(weight - floor(weight)), total, ~confident)
-    return with_shortcut(rest, where(confident, fractions, total - 1.0))
+    return others + where(empty, 0.0, tops - 1.0)
 
 
 class _Rows:
@@ -96,7 +87,7 @@ class _Rows:
         self.dead = self.shifted.equals(-math.inf)
         self.weight = exp_of_gap(self.shifted)
         tops, others = _parts(self.weight, self.top)
-        rest = _rest(self.weight, tops, others, self.empty)
+        rest = _rest(tops, others, self.empty)
         if rough:
             rest = row_sum(self.weight) - where(self.empty, 0.0, 1.0)
         self.rest = self.nan_unless_valid(rest)
@@ -119,11 +110,7 @@ class _Rows:
             gap = (x * self._before - self._origin * self._before) * self._after
             # A comparison, since the difference from the peak may be flushed to 0.
             gap = where(x < where(self._cold, self._origin, -math.inf), -math.inf, gap)
-        if self._is_strict:
-            return gap
-        shifted = where(x.equals(self._origin), 0.0, gap)
-        is_plain = self._temperature is None
-        return with_shortcut(shifted, gap, self.peak < math.inf) if is_plain else shifted
+        return gap if self._is_strict else where(x.equals(self._origin), 0.0, gap)
 
     def weighted_sum(self) -> tuple[Node, Node]:
         """The shifted logits, with 0 where their weight is, and their sum by those weights."""
@@ -161,7 +148,7 @@ class _Rows:
             of_temperature = where(overflowed, math.nan, -moment * self._after * self._before)
         quiet = masked(self._mask, where(still, 0.0, of_logits), 0.0)
         loud = where(self._x > where(overflowed, -math.inf, math.inf), math.nan, quiet)
-        return with_shortcut(loud, quiet, ~overflowed), None, of_temperature
+        return loud, None, of_temperature
 
 
 def softmax(
@@ -321,27 +308,20 @@ def normalized_entropy(dtype: str, w: Node, slope_at_infinity: float = 0.0) -> C
     peak = row_max(size)
     empty = peak.equals(0.0)
     origin = where(empty, 1.0, peak)
-    top, ordinary = size.equals(origin), peak <= 256.0
+    top = size.equals(origin)
     # XLA may divide by way of the reciprocal, and flush that to 0.
     headroom = where(peak > 2.0**64, 0.25, 1.0)
     weight = where(top, 1.0, size * headroom / (origin * headroom))
-    weight = with_shortcut(weight, size / origin, ordinary)
     # A weight that underflows still has a logarithm, which its gradient needs.
     faint = weight < tiny
     logs = log(where(faint, where(size > 0.0, size, 1.0), weight)) - where(faint, log(origin), 0.0)
-    logs = with_shortcut(where(isinf(peak), 0.0, logs), log(at_least(weight, tiny)), ordinary)
-    rest = _rest(weight, *_parts(weight, top), empty)
+    logs = where(isinf(peak), 0.0, logs)
+    rest = _rest(*_parts(weight, top), empty)
     mean = row_sum(weight * logs) / (1.0 + rest)
 
     def gradients(g: Node) -> list[Node]:
         slope = (mean - logs) * (g * headroom / (1.0 + rest)) / (origin * headroom)
         fixed = where(isinf(peak), slope_at_infinity, 0.0)
-        signed = where(isinf(peak) | size.equals(0.0), fixed, where(w < 0.0, -slope, slope))
-        factor = g / (1.0 + rest) / origin
-        return [
-            with_shortcut(
-                signed, (mean - logs) * sign(w) * factor, ordinary & (abs(factor) < math.inf)
-            )
-        ]
+        return [where(isinf(peak) | size.equals(0.0), fixed, where(w < 0.0, -slope, slope))]
 
     return ClosedForm(log1p(rest) - mean, gradients)

@@ -6,7 +6,7 @@ values of that series is then a multiple of `n`, by divided differences.
 
 import math
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from nanproof._core.backend import Backend
 from nanproof._core.dtypes import LARGEST, SMALLEST_NORMAL
@@ -46,16 +46,54 @@ def _in_squares(u: Array, v: Array, coefficients: Sequence[float]) -> tuple[Arra
     return value, difference * (u + v)
 
 
-def _of_the_steps(backend: Backend, x: Array, n: Array, precision: _Precision) -> Array:
-    """The sum of `log1p(n / (x + k))` over the steps."""
+class Stirling:
+    """The series at `y = x + steps` and at `y + n`. `room` keeps a huge `y` fit to divide by."""
+
+    def __init__(self, xp: Any, dtype: str, x: Array, n: Array, room: Array | None = None) -> None:
+        self._xp, self._x = xp, x
+        self.precision = _PRECISIONS[dtype]
+        self._bernoulli = list(enumerate(_BERNOULLI[: self.precision.terms], 1))
+        y = x + self.precision.steps
+        self.ratio = n / y if room is None else n * room / (y * room)
+        self._u, self._v, self.log_ratio = 1.0 / y, 1.0 / (y + n), xp.log1p(self.ratio)
+        self._gap = self._u * (n * self._v)  # `u - v`
+        self._log_end = xp.log(y) + self.log_ratio
+
+    def per_count(self, per_ratio: Array) -> Array:
+        """The difference of the two values over `n`, given `log_ratio / ratio`."""
+        u, v = self._u, self._v
+        rest, slope = _in_squares(u, v, [b / (2 * k * (2 * k - 1)) for k, b in self._bernoulli])
+        correction: Array = u * v * (rest + u * slope)
+        return self._log_end + (per_ratio * (1.0 - 0.5 * u) - 1.0) - correction
+
+    def slopes(self) -> tuple[Array, Array]:
+        """By `x` and by `n`: the rise of digamma between the ends, and digamma at the far one."""
+        v = self._v
+        rest, slope = _in_squares(self._u, v, [0.0, *(b / (2 * k) for k, b in self._bernoulli)])
+        return self.log_ratio + self._gap * (0.5 + slope), self._log_end - 0.5 * v - rest
+
+    def bend(self, dx: Array, dn: Array) -> Array:
+        """The second differential, from trigamma in the same way."""
+        u, v = self._u, self._v
+        rest, slope = _in_squares(u, v, [1.0, *(b for _, b in self._bernoulli)])
+        bend = dn * (dn + 2.0 * dx) * (v * (rest + 0.5 * v))
+        return bend - dx * dx * (self._gap * (rest + u * slope + 0.5 * (u + v)))
+
+    def of_later_steps(self, n: Array) -> Array:
+        """The sum of `log1p(n / (x + k))` over all the steps but the first."""
+        growth = n / (self._x + 1.0)
+        for k in range(2, self.precision.steps):
+            growth = growth + n / (self._x + k) * (1.0 + growth)
+        total: Array = self._xp.log1p(growth)
+        return total
+
+
+def _of_the_steps(backend: Backend, series: Stirling, x: Array, n: Array) -> Array:
     xp, largest = backend.xp, LARGEST[backend.dtype_of(x)]
-    n = xp.where(n > precision.largest_n, precision.largest_n, n)
-    growth = n / (x + 1.0)
-    for k in range(2, precision.steps):
-        growth = growth + n / (x + k) * (1.0 + growth)
+    n = xp.where(n > series.precision.largest_n, series.precision.largest_n, n)
     overflows, shrink = xp.isinf(n / x), 2.0 ** -(math.log2(largest) // 2)
     first = xp.log1p(xp.where(overflows, n * shrink, n) / x)
-    return xp.where(overflows, first - math.log(shrink), first) + xp.log1p(growth)
+    return xp.where(overflows, first - math.log(shrink), first) + series.of_later_steps(n)
 
 
 def log_rising(backend: Backend, base: Array, count: Array) -> Array:
@@ -67,32 +105,22 @@ def log_rising(backend: Backend, base: Array, count: Array) -> Array:
     limit = xp.where(at_zero, -math.inf, xp.zeros_like(stop(base)) + math.inf)
     limit = xp.where(is_zero(backend, count), 0.0, limit)
     base, count = xp.where(is_finite, base, 1.0), xp.where(is_finite, count, 1.0)
-    x, n, precision = stop(base), stop(count), _PRECISIONS[backend.dtype_of(base)]
-    bernoulli = list(enumerate(_BERNOULLI[: precision.terms], 1))
-
-    y = x + precision.steps
-    room = division_headroom(backend, y)
-    ratio = n * room / (y * room)
-    u, v, log_ratio = 1.0 / y, 1.0 / (y + n), xp.log1p(ratio)
-    gap, log_end = u * (n * v), xp.log(y) + log_ratio  # the gap is `u - v`
-    is_tiny = ratio < 2.0**-60
-    per_ratio = xp.where(is_tiny, 1.0, log_ratio / xp.where(is_tiny, 1.0, ratio))
-    rest, slope = _in_squares(u, v, [b / (2 * k * (2 * k - 1)) for k, b in bernoulli])
+    x, n = stop(base), stop(count)
+    room = division_headroom(backend, x)
+    series = Stirling(xp, backend.dtype_of(base), x, n, room)
+    is_tiny = series.ratio < 2.0**-60
+    per_ratio = xp.where(is_tiny, 1.0, series.log_ratio / xp.where(is_tiny, 1.0, series.ratio))
     # The result is in proportion to so small a count, whose terms XLA would flush to 0.
     is_faint = (n < SMALLEST_NORMAL[backend.dtype_of(n)] * _MAGNIFIED) & (x > 1 / _MAGNIFIED)
     scale = xp.where(is_faint, _MAGNIFIED, xp.ones_like(n))
-    per_count = log_end + (per_ratio * (1.0 - 0.5 * u) - 1.0) - u * v * (rest + u * slope)
-    value = (n * scale * per_count - _of_the_steps(backend, x, n * scale, precision)) / scale
+    steps = _of_the_steps(backend, series, x, n * scale)
+    value = (n * scale * series.per_count(per_ratio) - steps) / scale
 
     fixed = ~is_finite | xp.isinf(value)
     dx, dn = (backend.change(xp.where(fixed, 1.0, each)) for each in (base, count))
-    # Digamma and trigamma at the far end, and their differences between the two ends.
-    rest, slope = _in_squares(u, v, [0.0, *(b / (2 * k) for k, b in bernoulli)])
-    change = dn * (log_end - 0.5 * v - rest) + dx * (log_ratio + gap * (0.5 + slope))
-    rest, slope = _in_squares(u, v, [1.0, *(b for _, b in bernoulli)])
-    bend = dn * (dn + 2.0 * dx) * (v * (rest + 0.5 * v))
-    bend = bend - dx * dx * (gap * (rest + u * slope + 0.5 * (u + v)))
-    for k in range(precision.steps):
+    by_x, by_n = series.slopes()
+    change, bend = dn * by_n + dx * by_x, series.bend(dx, dn)
+    for k in range(series.precision.steps):
         start, end = (x + k) * room, (x + k) * room + n * room
         of_x, of_n = backend.divide(dx * room, start), backend.divide(dn * room, end)
         share = n * room / end

@@ -52,7 +52,7 @@ class Counted:
         return losses if reduction == "none" else backend.sum_all(losses)
 
 
-@op("reduction")
+@op("reduction", plain_form="probabilities.target_mass")
 def _target_mass(
     backend: Backend,
     probs: Array,

@@ -132,6 +132,23 @@ def _focal(backend: Backend, x: Array, t: Array, pos_weight: Array | None, gamma
     return positive + gated_product(backend, focused(backend, of_no, -of_yes, gamma), 1.0 - t)
 
 
+@op("elementwise", plain_form="probabilities.binary_losses")
+def _binary_losses(
+    backend: Backend,
+    logits: Array,
+    probs: Array,
+    sample_weight: Array | None,
+    pos_weight: Array | None,
+    gamma: Array | None,
+) -> Array:
+    """The loss of each entry. Its `sample_weight` decides only whether it counts."""
+    xp, entries = backend.xp, _entries(backend, probs, sample_weight, pos_weight)
+    x, t = xp.where(entries.counts, logits, 0.0), xp.where(entries.counts, probs, 0.0)
+    arguments = x, t, None if pos_weight is None else entries.weights(pos_weight)
+    losses = _plain(backend, *arguments) if gamma is None else _focal(backend, *arguments, gamma)
+    return entries.settled(stop_where(backend, xp.isinf(x) | xp.isinf(losses), losses))
+
+
 @op("elementwise")
 def _sigmoid_cross_entropy(
     backend: Backend,
@@ -142,11 +159,8 @@ def _sigmoid_cross_entropy(
     gamma: Array | None,
     reduction: str,
 ) -> Array:
-    xp, entries = backend.xp, _entries(backend, probs, sample_weight, pos_weight)
-    x, t = xp.where(entries.counts, logits, 0.0), xp.where(entries.counts, probs, 0.0)
-    arguments = x, t, None if pos_weight is None else entries.weights(pos_weight)
-    losses = _plain(backend, *arguments) if gamma is None else _focal(backend, *arguments, gamma)
-    losses = entries.settled(stop_where(backend, xp.isinf(x) | xp.isinf(losses), losses))
+    losses = backend.apply(_binary_losses, logits, probs, sample_weight, pos_weight, gamma)
+    entries = _entries(backend, probs, sample_weight, pos_weight)
     if reduction == "mean":
         return mean_of_entries(backend, entries, losses, sample_weight)
     return entries.summed(losses, sample_weight, reduction)

@@ -78,7 +78,7 @@ def _kl_divergence_of_counts(
     return in_units(backend, rows.kullback_leibler(), unit)
 
 
-@op("reduction")
+@op("reduction", plain_form="probabilities.kl_divergence")
 def _kl_divergence(
     backend: Backend, p: Array, q: Array, mask: Array | None, unit: Array | None
 ) -> Array:
@@ -144,7 +144,11 @@ def kl_divergence_from_logits(
     )
 
 
-@op("reduction", closed_form=closed_forms.kl_divergence_from_logits)
+@op(
+    "reduction",
+    closed_form=closed_forms.kl_divergence_from_logits,
+    plain_form="logits.kl_divergence_from_logits",
+)
 def _kl_divergence_from_logits(
     backend: Backend,
     p_logits: Array,
@@ -277,7 +281,7 @@ def kl_estimate(
     return result
 
 
-@op("elementwise")
+@op("elementwise", plain_form="elementwise.kl_estimate")
 def _kl_estimate(backend: Backend, log_p: Array, log_q: Array, mask: Array | None) -> Array:
     xp = backend.xp
     possible = ~(xp.equal(log_p, -math.inf) & xp.equal(log_q, -math.inf))

@@ -110,7 +110,11 @@ def _entropy_of_counts(
     return in_units(backend, nats, unit)
 
 
-@op("reduction", closed_form=closed_forms.normalized_entropy, in_graphs=True)
+@op(
+    "reduction",
+    closed_form=closed_forms.normalized_entropy,
+    plain_form="probabilities.normalized_entropy",
+)
 def _normalized_entropy(backend: Backend, w: Array) -> Array:
     xp = backend.xp
     size = magnitude(backend, w)
@@ -180,8 +184,8 @@ def entropy_from_logits(
 @op(
     "reduction",
     closed_form=closed_forms.entropy_from_logits,
-    in_graphs=True,
     lean_form=lean_forms.Entropy,
+    plain_form="logits.entropy_from_logits",
 )
 def _entropy_from_logits(
     backend: Backend, logits: Array, mask: Array | None, temperature: Array | None

@@ -208,7 +208,7 @@ def _sums_to_end(backend: Backend, weights: Array, total: Array) -> Array:
     return xp.flip(sums, axis=-1)
 
 
-@op("reduction", planner=plan_last_kept)
+@op("reduction", planner=plan_last_kept, plain_form="logits.last_kept")
 def _last_kept(
     backend: Backend,
     logits: Array,
@@ -229,7 +229,7 @@ def _last_kept(
     return xp.where(is_spoilt(rows, *filters), HAS_NAN, backend.max(tied))
 
 
-@op("row")
+@op("row", plain_form="logits.filter_logits")
 def _filter_logits(backend: Backend, logits: Array, mask: Array | None, last: Array) -> Array:
     xp = backend.xp
     logits = logits if mask is None else xp.where(mask, logits, -math.inf)

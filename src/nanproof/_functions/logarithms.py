@@ -30,7 +30,7 @@ def xlogx(x: Input[ArrayT]) -> ArrayT:
     return elementwise(_xlogx, x=x)
 
 
-@op("elementwise", closed_form=closed_forms.xlogx, in_graphs=True)
+@op("elementwise", closed_form=closed_forms.xlogx, plain_form="elementwise.xlogx")
 def _xlogx(backend: Backend, x: Array) -> Array:
     xp = backend.xp
     infinite = xp.equal(x, math.inf)
@@ -58,7 +58,7 @@ def xlogy(x: MixedInput[ArrayT], y: MixedInput[ArrayT]) -> ArrayT:
     return elementwise(_xlogy, x=x, y=y)
 
 
-@op("elementwise")
+@op("elementwise", plain_form="elementwise.xlogy")
 def _xlogy(backend: Backend, x: Array, y: Array) -> Array:
     xp = backend.xp
     y = xp.where(is_zero(backend, x) & (is_zero(backend, y) | (y < 0) | xp.isinf(y)), 1.0, y)
@@ -92,7 +92,7 @@ def log1mexp(x: Input[ArrayT]) -> ArrayT:
     return elementwise(_log1mexp, x=x)
 
 
-@op("elementwise")
+@op("elementwise", plain_form="elementwise.log1mexp")
 def _log1mexp(backend: Backend, x: Array) -> Array:
     xp, at = backend.xp, backend.stop_gradient(x)
     mass, rest = xp.exp(at), -backend.expm1(at)
@@ -131,7 +131,7 @@ def _log1p_exp(backend: Backend, x: Array) -> Array:
     return backend.xp.log1p(backend.xp.exp(x))
 
 
-@op("elementwise")
+@op("elementwise", plain_form="elementwise.logaddexp")
 def _logaddexp(backend: Backend, x: Array, y: Array) -> Array:
     xp = backend.xp
     high, low = xp.where(x > y, x, y), xp.where(x > y, y, x)
@@ -159,7 +159,7 @@ def logsubexp(x: MixedInput[ArrayT], y: MixedInput[ArrayT]) -> ArrayT:
     return elementwise(_logsubexp, x=x, y=y)
 
 
-@op("elementwise")
+@op("elementwise", plain_form="elementwise.logsubexp")
 def _logsubexp(backend: Backend, x: Array, y: Array) -> Array:
     xp = backend.xp
     nothing = xp.equal(x, -math.inf) & xp.equal(y, -math.inf)

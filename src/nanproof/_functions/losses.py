@@ -124,8 +124,8 @@ def _cross_entropy(backend: Backend, *arguments: Any) -> Array:
 @op(
     "reduction",
     closed_form=closed_forms.nll_of_class,
-    in_graphs=True,
     lean_form=lean_forms.NllOfClass,
+    plain_form="logits.nll_of_class",
 )
 def _nll_of_class(
     backend: Backend,
@@ -187,7 +187,7 @@ def _class_weighted(backend: Backend, losses: Array, mass: Array | None) -> Arra
     return product(backend, losses, mass)
 
 
-@op("reduction")
+@op("reduction", plain_form="probabilities.expected_nll")
 def _expected_nll(
     backend: Backend,
     log_probs: Array,

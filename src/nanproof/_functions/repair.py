@@ -47,7 +47,7 @@ def replace_nan(x: MixedInput[ArrayT], value: MixedInput[ArrayT] = 0.0) -> Array
     return elementwise(_replace_nan, x=x, value=value)
 
 
-@op("elementwise")
+@op("elementwise", plain_form="elementwise.replace_nan")
 def _replace_nan(backend: Backend, x: Array, value: Array) -> Array:
     return stop_at_infinity(backend, backend.xp.where(backend.xp.isnan(x), value, x))
 
@@ -178,7 +178,7 @@ def _with_stand_ins(backend: Backend, dtype: str, keep: Array, arrays: list[Arra
     return safe
 
 
-@op("reduction")
+@op("reduction", plain_form="elementwise.first_kept")
 def _first_kept(backend: Backend, x: Array, keep: Array, default: Array) -> Array:
     return backend.pick(backend.xp.where(keep, x, default), backend.first(keep))
 
@@ -207,7 +207,7 @@ def multiply_no_nan(x: MixedInput[ArrayT], y: MixedInput[ArrayT]) -> ArrayT:
     return elementwise(_multiply_no_nan, x=x, y=y)
 
 
-@op("elementwise")
+@op("elementwise", plain_form="elementwise.multiply_no_nan")
 def _multiply_no_nan(backend: Backend, x: Array, y: Array) -> Array:
     return gated_product(backend, x, y)
 
@@ -229,7 +229,7 @@ def divide_no_nan(x: MixedInput[ArrayT], y: MixedInput[ArrayT]) -> ArrayT:
     return elementwise(_divide_no_nan, x=x, y=y)
 
 
-@op("elementwise")
+@op("elementwise", plain_form="elementwise.divide_no_nan")
 def _divide_no_nan(backend: Backend, x: Array, y: Array) -> Array:
     xp, stop = backend.xp, backend.stop_gradient
     zero = is_zero(backend, y)

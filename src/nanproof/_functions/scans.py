@@ -53,7 +53,7 @@ def logcumsumexp(
     return finished
 
 
-@op("row", planner=plan_scan)
+@op("row", planner=plan_scan, plain_form="logits.logcumsumexp")
 def _logcumsumexp(backend: Backend, x: Array, mask: Array | None, reverse: bool) -> Array:
     xp, x = backend.xp, masked(backend, x, mask, -math.inf)
     if not reverse:

@@ -57,7 +57,12 @@ def softmax(
     return over_rows(_softmax, {"x": x}, axis, where=where, temperature=temperature)
 
 
-@op("row", closed_form=closed_forms.softmax, in_graphs=True, lean_form=lean_forms.Softmax)
+@op(
+    "row",
+    closed_form=closed_forms.softmax,
+    lean_form=lean_forms.Softmax,
+    plain_form="logits.softmax",
+)
 def _softmax(backend: Backend, x: Array, mask: Array | None, temperature: Array | None) -> Array:
     rows = Categorical(backend, x, mask, temperature)
     return rows.loud_limit(rows.probs())
@@ -66,8 +71,8 @@ def _softmax(backend: Backend, x: Array, mask: Array | None, temperature: Array 
 @op(
     "row",
     closed_form=functools.partial(closed_forms.softmax, strict=True),
-    in_graphs=True,
     lean_form=lean_forms.StrictSoftmax,
+    plain_form="logits.softmax",
 )
 def _strict_softmax(
     backend: Backend, x: Array, mask: Array | None, temperature: Array | None
@@ -115,7 +120,12 @@ def log_softmax(
     return over_rows(_log_softmax, {"x": x}, axis, where=where, temperature=temperature)
 
 
-@op("row", closed_form=closed_forms.log_softmax, in_graphs=True, lean_form=lean_forms.LogSoftmax)
+@op(
+    "row",
+    closed_form=closed_forms.log_softmax,
+    lean_form=lean_forms.LogSoftmax,
+    plain_form="logits.log_softmax",
+)
 def _log_softmax(
     backend: Backend, x: Array, mask: Array | None, temperature: Array | None
 ) -> Array:
@@ -126,8 +136,8 @@ def _log_softmax(
 @op(
     "row",
     closed_form=functools.partial(closed_forms.log_softmax, strict=True),
-    in_graphs=True,
     lean_form=lean_forms.StrictLogSoftmax,
+    plain_form="logits.log_softmax",
 )
 def _strict_log_softmax(
     backend: Backend, x: Array, mask: Array | None, temperature: Array | None
@@ -225,7 +235,12 @@ def logsumexp(
     return value, sign
 
 
-@op("reduction", closed_form=closed_forms.logsumexp, in_graphs=True, lean_form=lean_forms.LogSumExp)
+@op(
+    "reduction",
+    closed_form=closed_forms.logsumexp,
+    lean_form=lean_forms.LogSumExp,
+    plain_form="logits.logsumexp",
+)
 def _logsumexp(backend: Backend, x: Array, mask: Array | None) -> Array:
     rows = Categorical(backend, x, mask)
     return rows.log_normalizer() + rows.alarm()

@@ -44,7 +44,7 @@ def softplus_excess(backend: Backend, x: Array) -> Array:
     return backend.apply(_log1p_exp, backend.xp.where(x > 0, -x, x))
 
 
-@op("elementwise")
+@op("elementwise", plain_form="elementwise.softplus")
 def _softplus(backend: Backend, x: Array) -> Array:
     xp = backend.xp
     return stop_where(backend, xp.isinf(x), xp.where(x > 0, x, 0.0) + softplus_excess(backend, x))
@@ -93,7 +93,7 @@ def log_softplus(x: Input[ArrayT]) -> ArrayT:
     return elementwise(_log_softplus, x=x)
 
 
-@op("elementwise")
+@op("elementwise", plain_form="elementwise.log_softplus")
 def _log_softplus(backend: Backend, x: Array) -> Array:
     xp = backend.xp
     itself = (x < _LEFT_TAIL) | xp.isinf(x)
@@ -120,7 +120,7 @@ def inverse_softplus(x: Input[ArrayT]) -> ArrayT:
     return elementwise(_inverse_softplus, x=x)
 
 
-@op("elementwise")
+@op("elementwise", plain_form="elementwise.inverse_softplus")
 def _inverse_softplus(backend: Backend, x: Array) -> Array:
     return stop_at_infinity(backend, x + backend.apply(_log1mexp, -x))
 
@@ -145,7 +145,7 @@ def log_cosh(x: Input[ArrayT]) -> ArrayT:
     return elementwise(_log_cosh, x=x)
 
 
-@op("elementwise")
+@op("elementwise", plain_form="elementwise.log_cosh")
 def _log_cosh(backend: Backend, x: Array) -> Array:
     xp = backend.xp
     size = xp.abs(stop_at_infinity(backend, x))

@@ -32,7 +32,7 @@ def power(x: MixedInput[ArrayT], p: MixedInput[ArrayT]) -> ArrayT:
     return elementwise(_power, x=x, p=p)
 
 
-@op("elementwise")
+@op("elementwise", plain_form="elementwise.power")
 def _power(backend: Backend, x: Array, p: Array) -> Array:
     xp, stop = backend.xp, backend.stop_gradient
     x, p = backend.broadcast_pair(x, p)
@@ -90,7 +90,7 @@ def log_ndtr(x: Input[ArrayT]) -> ArrayT:
     return elementwise(_log_ndtr, x=x)
 
 
-@op("elementwise")
+@op("elementwise", plain_form="elementwise.log_ndtr")
 def _log_ndtr(backend: Backend, x: Array) -> Array:
     return normal.log_mass_below(backend, x)
 
@@ -141,6 +141,6 @@ def log_rising_factorial(x: MixedInput[ArrayT], n: MixedInput[ArrayT]) -> ArrayT
     return elementwise(_log_rising_factorial, x=x, n=n)
 
 
-@op("elementwise")
+@op("elementwise", plain_form="elementwise.log_rising_factorial")
 def _log_rising_factorial(backend: Backend, x: Array, n: Array) -> Array:
     return rising.log_rising(backend, x, n)

@@ -58,7 +58,7 @@ def sum(
     return over_rows(_sum, {"x": x}, axis, keepdims=check_flag("keepdims", keepdims), where=where)
 
 
-@op("reduction")
+@op("reduction", plain_form="vectors.total")
 def _sum(backend: Backend, x: Array, mask: Array | None) -> Array:
     kept = masked(backend, x, mask)
     value = constant_sum(backend, kept)
@@ -110,7 +110,7 @@ def mean(
     return over_rows(_mean, {"x": x}, axis, keepdims=keepdims, where=where, weights=weights)
 
 
-@op("reduction")
+@op("reduction", plain_form="vectors.mean")
 def _mean(backend: Backend, x: Array, mask: Array | None, weights: Array | None) -> Array:
     if weights is not None:
         weights = masked(backend, nan_if_bad(backend, weights), mask)
@@ -197,7 +197,7 @@ def _weighted_std(backend: Backend, rows: WeightedDeviations) -> Array:
     return backend.stop_gradient(rows.unless_infinite(spread) * (1.0 / rows.scale))
 
 
-@op("reduction")
+@op("reduction", plain_form="vectors.var")
 def _var(
     backend: Backend, x: Array, mask: Array | None, weights: Array | None, correction: Array
 ) -> Array:
@@ -269,7 +269,7 @@ def std(
     )
 
 
-@op("reduction")
+@op("reduction", plain_form="vectors.std")
 def _std(
     backend: Backend, x: Array, mask: Array | None, weights: Array | None, correction: Array
 ) -> Array:
@@ -336,7 +336,7 @@ def standardize(
     return over_rows(_standardize, {"x": x}, axis, numbers=numbers, where=where, eps=eps)
 
 
-@op("row", closed_form=closed_lengths.standardize)
+@op("row", closed_form=closed_lengths.standardize, plain_form="vectors.standardize")
 def _standardize(
     backend: Backend, x: Array, mask: Array | None, eps: Array | None, correction: Array
 ) -> Array:
@@ -380,7 +380,7 @@ def rms_normalize(
     return over_rows(_rms_normalize, {"x": x}, axis, where=where, eps=eps)
 
 
-@op("row")
+@op("row", plain_form="vectors.rms_normalize")
 def _rms_normalize(backend: Backend, x: Array, mask: Array | None, eps: Array | None) -> Array:
     extent = Extent(backend, x, mask, eps)
     count = at_least_one(backend, extent.count)

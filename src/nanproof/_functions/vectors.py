@@ -41,7 +41,7 @@ def sqrt(x: Input[ArrayT]) -> ArrayT:
     return elementwise(_sqrt, x=x)
 
 
-@op("elementwise")
+@op("elementwise", plain_form="elementwise.sqrt")
 def _sqrt(backend: Backend, x: Array) -> Array:
     xp = backend.xp
     fixed = is_zero(backend, x) | xp.equal(x, math.inf)
@@ -84,7 +84,7 @@ def _norm(backend: Backend, x: Array, mask: Array | None) -> Array:
     return backend.apply(_length, masked(backend, x, mask))
 
 
-@op("reduction", closed_form=closed_lengths.norm)
+@op("reduction", closed_form=closed_lengths.norm, plain_form="vectors.norm")
 def _length(backend: Backend, x: Array) -> Array:
     xp, scaled = backend.xp, Scaled(backend, x)
     value = scaled.peak * backend.stop_gradient(scaled.length)
@@ -120,7 +120,7 @@ def normalize(x: Input[ArrayT], axis: Axis = -1, *, where: ArrayLike = None) -> 
     return over_rows(_normalize, {"x": x}, axis, where=where)
 
 
-@op("row")
+@op("row", plain_form="vectors.normalize")
 def _normalize(backend: Backend, x: Array, mask: Array | None) -> Array:
     scaled = Scaled(backend, masked(backend, x, mask))
     return masked(backend, scaled.rows / (scaled.length + scaled.alarm()), mask)
@@ -148,7 +148,7 @@ def cosine_similarity(
     return over_rows(_cosine_similarity, {"a": a, "b": b}, axis, where=where)
 
 
-@op("reduction")
+@op("reduction", plain_form="vectors.cosine_similarity")
 def _cosine_similarity(backend: Backend, u: Array, v: Array, mask: Array | None) -> Array:
     xp = backend.xp
     first, second = (Scaled(backend, masked(backend, x, mask)) for x in (u, v))
@@ -187,7 +187,7 @@ def angle(
     return over_rows(_angle, {"a": a, "b": b}, axis, where=where)
 
 
-@op("reduction")
+@op("reduction", plain_form="vectors.angle")
 def _angle(backend: Backend, u: Array, v: Array, mask: Array | None) -> Array:
     """Kahan's form: twice the angle whose tangent is `|u - v| / |u + v|`, for unit vectors."""
     xp = backend.xp
@@ -233,7 +233,7 @@ def atan2(y: MixedInput[ArrayT], x: MixedInput[ArrayT]) -> ArrayT:
     return elementwise(_atan2, y=y, x=x)
 
 
-@op("elementwise")
+@op("elementwise", plain_form="elementwise.atan2")
 def _atan2(backend: Backend, y: Array, x: Array) -> Array:
     xp, (y, x) = backend.xp, backend.broadcast_pair(y, x)
     y0, x0 = backend.stop_gradient(y), backend.stop_gradient(x)

@@ -64,7 +64,7 @@ def _with_alarm(backend: Backend, entropy: Op, sizes: Array) -> Array:
 @op(
     "reduction",
     closed_form=functools.partial(closed_forms.normalized_entropy, slope_at_infinity=math.nan),
-    in_graphs=True,
+    plain_form="probabilities.normalized_entropy",
 )
 def _normalized_abs_entropy(backend: Backend, w: Array) -> Array:
     return _with_alarm(backend, _normalized_entropy, magnitude(backend, w))

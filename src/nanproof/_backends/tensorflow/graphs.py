@@ -1,148 +1,180 @@
-"""A faster route for TensorFlow graphs: ops' closed forms, as TensorFlow operations.
+"""The route of TensorFlow graphs: plain steps first, and the formula for the rows that need it.
 
-They take a fraction of the formula's passes, but must not be differentiated. So the value has the
-closed-form gradient as its custom gradient, and that has the formula's. A SavedModel cannot keep
-one custom gradient inside another, so whatever is traced while saving gets the formula.
+An op's plain form gives its value and its gradients, and says in which rows they are right. A loop
+then redoes the other rows with the formula. On ordinary input that loop makes no turn.
+
+A plain form must not be differentiated. So the value has the form's gradient as a custom gradient,
+and that has the formula's. A SavedModel cannot keep one custom gradient inside another, so whatever
+is traced while saving gets the formula.
 """
 
-import operator
+import functools
+import pkgutil
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import tensorflow as tf
 
 from nanproof._backends.tensorflow import internals
-from nanproof._backends.tensorflow.gradients import with_gradients
-from nanproof._backends.tensorflow.operations import TensorFlowOperations
+from nanproof._backends.tensorflow.gradients import is_float, pulled_back, with_gradients
+from nanproof._backends.tensorflow.operations import OPERATIONS, TensorFlowOperations
+from nanproof._backends.tensorflow.plain.steps import Plain, Steps
 from nanproof._core.backend import Backend
-from nanproof._core.graph import Level, Node
 from nanproof._core.op import Op, Task
 from nanproof._core.routes import Outcome, Ran, Refusal
 from nanproof._core.typing import ArrayLike, Tensor
-from nanproof._kernels.recorder import kind_of
 
-_PLAIN = TensorFlowOperations()
-_OPERATIONS: dict[str, Callable[..., Tensor]] = {
-    "add": operator.add,
-    "sub": operator.sub,
-    "mul": operator.mul,
-    "div": operator.truediv,
-    "lt": tf.less,
-    "le": tf.less_equal,
-    "eq": tf.equal,
-    "and": tf.logical_and,
-    "or": tf.logical_or,
-    "not": tf.logical_not,
-    "where": tf.where,
-    "abs": tf.abs,
-    "sign": tf.sign,
-    "floor": tf.floor,
-    "at_least": tf.maximum,
-    "exp_of_gap": tf.exp,
-    "log": tf.math.log,
-    "log1p": tf.math.log1p,
-    "convert": lambda index: tf.cast(index, tf.int64),  # int32 would be compared on the host
-    "pick": _PLAIN.pick,
-    "sum": _PLAIN.sum,
-    "max": lambda terms: tf.reduce_max(terms, -1, keepdims=True),
-}
+# A turn of the loop redoes this share of the rows, or this many entries if that is more.
+_MOST_TURNS = 64
+_LEAST_ENTRIES = 2**16
 
 
 def run(backend: Backend, task: Task, arrays: Sequence[ArrayLike]) -> Outcome:
     if tf.executing_eagerly() or not task.op.has_kernel:
         return None
+    if refusal := needs_formula(arrays):
+        return refusal
+    operations = _OrdinaryFirst()
+    result = operations.evaluate(task, arrays)
+    return Ran(result, "graph" if operations.was_used else "formula", 0)
+
+
+def needs_formula(arrays: Sequence[ArrayLike]) -> Refusal | None:
+    """Why a custom gradient will not do, if it will not."""
     if internals.has_tangents([array for array in arrays if tf.is_tensor(array)]):
         return Refusal("forward mode has to see the operations")
-    if internals.is_saving():
-        return Refusal("a SavedModel is being traced")
-    closed = _ClosedOperations()
-    result = closed.evaluate(task, arrays)
-    return Ran(result, "graph" if closed.was_used else "formula", 0)
+    return Refusal("a SavedModel is being traced") if internals.is_saving() else None
 
 
-class _ClosedOperations(TensorFlowOperations):
+class _OrdinaryFirst(TensorFlowOperations):
     was_used = False
 
     def apply(self, op: Op, *arguments: Any) -> Tensor:
-        if not op.in_graphs or (op.kind != "elementwise" and not self.shape(arguments[0])):
-            return super().apply(op, *arguments)
-        self.was_used = True
-        return _ClosedGraph(op, arguments).value()
+        ranks = [a.shape.rank for a in arguments if tf.is_tensor(a)]
+        if op.plain_form is not None and None not in ranks and max(ranks) > 0:
+            rows = _Rows(op, arguments)
+            steps = Steps(rows.arguments[0])
+            form = pkgutil.resolve_name(f"{__package__}.plain.{op.plain_form}")
+            plain = form(steps, *[_constant(a) for a in rows.arguments])
+            if plain is not None:
+                self.was_used = True
+                return rows.restored(_Mended(op, rows, steps, plain).value())
+        return super().apply(op, *arguments)
 
 
-class _ClosedGraph:
-    def __init__(self, op: Op, arrays: Sequence[Tensor | None]) -> None:
-        self._op, self._arrays, first = op, list(arrays), arrays[0]
-        assert op.closed_form is not None
-        assert first is not None
-        self._moving = [i for i, a in enumerate(arrays) if a is not None and a.dtype.is_floating]
-        for i in self._moving[1:]:  # a temperature has a gradient in each row
-            self._arrays[i] = tf.broadcast_to(arrays[i], tf.concat([tf.shape(first)[:-1], [1]], 0))
-        nodes = [None if a is None else self._node(i, a) for i, a in enumerate(arrays)]
-        self._form = op.closed_form(first.dtype.name, *nodes)
-        # The gradient uses again what the value computes on its way.
-        self._known = {
-            node: tf.stop_gradient(a)
-            for node, a in zip(nodes, self._arrays, strict=True)
-            if node is not None
-        }
+def _constant(argument: Any) -> Any:
+    return tf.stop_gradient(argument) if is_float(argument) else argument
 
-    def _node(self, position: int, array: Tensor) -> Node:
-        level = Level.ROW if position in self._moving[1:] else Level.ENTRY
-        return Node("input", kind_of(array.dtype.name), level)
+
+class _Rows:
+    """An op's arguments with one batch axis. All but the first may have one entry a row."""
+
+    def __init__(self, op: Op, arguments: Sequence[Any]) -> None:
+        arrays = [a for a in arguments if tf.is_tensor(a)]
+        shape = functools.reduce(tf.broadcast_static_shape, (a.shape for a in arrays))
+        sizes = functools.reduce(tf.broadcast_dynamic_shape, map(tf.shape, arrays))
+        *self._batch, self._length = (sizes[i] if n is None else n for i, n in enumerate(shape))
+        self._count = functools.reduce(lambda a, b: a * b, self._batch, 1)
+        # A scalar becomes one number a row, which has a gradient in each. Integer ones stay.
+        self.arguments = [
+            self._as_rows(a, whole=i == 0 or (op.kind == "elementwise" and a.shape.rank > 0))
+            if tf.is_tensor(a) and (a.shape.rank or is_float(a))
+            else a
+            for i, a in enumerate(arguments)
+        ]
+
+    def _as_rows(self, array: Tensor, *, whole: bool) -> Tensor:
+        own = OPERATIONS.length(array) if array.shape.rank else 1
+        length = self._length if whole else own
+        return tf.reshape(tf.broadcast_to(array, [*self._batch, length]), [self._count, length])
+
+    def restored(self, value: Tensor) -> Tensor:
+        return tf.reshape(value, [*self._batch, OPERATIONS.length(value)])
+
+
+class _Mended:
+    """A plain form, made right in every row."""
+
+    def __init__(self, op: Op, rows: _Rows, steps: Steps, plain: Plain) -> None:
+        self._arguments, self._steps, self._plain = rows.arguments, steps, plain
+        self._formula = functools.partial(op.formula, OPERATIONS)
+        self._moving = [i for i, a in enumerate(rows.arguments) if is_float(a)]
+        self._ordinary, self._length = steps.ordinary, tf.shape(rows.arguments[0])[1]
 
     def value(self) -> Tensor:
-        value = _compute(self._form.value, self._known)
-        return with_gradients([value], [self._arrays[i] for i in self._moving], self._gradients)[0]
+        (value,) = self._redone(
+            [self._plain.value], self._ordinary, lambda *row: [self._formula(*row)], self._arguments
+        )
+        if not is_float(value):
+            return value
+        sources = [self._arguments[i] for i in self._moving]
+        return with_gradients([value], sources, self._gradients)[0]
 
-    def _gradients(self, incoming: Tensor) -> list[Tensor]:
-        # This may be a graph of its own, whose gradient can reach none of the value's tensors.
-        *arrays, incoming = (a if a is None else tf.identity(a) for a in (*self._arrays, incoming))
+    def _gradients(self, incoming: Tensor) -> list[Tensor | None]:
+        given = [*self._arguments, incoming]
+        of_formula = pulled_back(self._formula, self._moving)
         if internals.is_saving():
-            return self._formula_gradients(arrays, incoming)
-        seed = Node("input", "float", self._form.value.level)
-        known = self._known | {seed: tf.stop_gradient(incoming)}
-        gradients = self._form.gradients(seed)
-        inputs = [*(arrays[i] for i in self._moving), incoming]
+            return of_formula(*given)
+        self._steps.ordinary = self._ordinary
+        found = dict(enumerate(self._plain.gradients(tf.stop_gradient(incoming))))
+        wanted = [i for i in self._moving if found.get(i) is not None]
+        of_formula = pulled_back(self._formula, wanted)
+        quick = [_summed_like(found[i], self._arguments[i]) for i in wanted]
+        right = self._redone(quick, self._steps.ordinary, of_formula, given) if wanted else []
+        sources = [*self._moving, len(self._arguments)]
+        # This may be a graph of its own, whose gradient can reach none of the value's tensors.
+        own = [tf.identity(a) if is_float(a) else a for a in given]
 
-        def attached(n: int, i: int) -> Tensor:
-            def second(outer: Tensor) -> list[Tensor]:
-                *own, seed = (a if a is None else tf.identity(a) for a in (*arrays, incoming))
-                sources = [*(own[i] for i in self._moving), seed]
-                first = self._formula_gradients(own, seed)[n]
-                return list(tf.gradients(first, sources, outer, stop_gradients=sources))
+        def attached(i: int, gradient: Tensor) -> Tensor:
+            first = pulled_back(self._formula, [i])
+            second = pulled_back(lambda *arguments: first(*arguments)[0], sources)
+            inputs = [own[n] for n in sources]
+            return with_gradients([gradient], inputs, lambda outer: second(*own, outer))[0]
 
-            return with_gradients([_compute(gradients[i], known)], inputs, second)[0]
+        by_position = dict(zip(wanted, right, strict=True))
+        return [attached(i, by_position[i]) if i in by_position else None for i in self._moving]
 
-        return [attached(n, i) for n, i in enumerate(self._moving)]
+    def _redone(
+        self,
+        results: list[Tensor],
+        ordinary: Tensor,
+        formula: Callable[..., Sequence[Tensor]],
+        arguments: Sequence[Any],
+    ) -> list[Tensor]:
+        """`results`, with those of `formula` in the rows that are not `ordinary`.
 
-    def _formula_gradients(self, arrays: Sequence[Tensor | None], incoming: Tensor) -> list[Tensor]:
-        """No tape records while the gradient of a whole `tf.function` is being built."""
-        sources = [arrays[i] for i in self._moving]
-        value = self._op.formula(_PLAIN, *arrays)
-        return list(tf.gradients(value, sources, incoming, stop_gradients=[*sources, incoming]))
+        XLA needs fixed shapes, so each turn takes as many rows, and repeats one if it has too few.
+        """
+        arguments, count = [_constant(a) for a in arguments], tf.shape(ordinary)[0]
+        block = tf.maximum(_LEAST_ENTRIES // tf.maximum(self._length, 1), count // _MOST_TURNS + 1)
+        block = tf.minimum(block, count)
+        block = block if (known := tf.get_static_value(block)) is None else int(known)
+
+        def turn(pending: Tensor, *so_far: Tensor) -> list[Tensor]:
+            is_pending, rows = tf.math.top_k(pending, block)
+            rows = tf.where(is_pending > 0, rows, rows[:1])
+            taken = [
+                tf.gather(a, rows) if tf.is_tensor(a) and a.shape.rank else a for a in arguments
+            ]
+            fresh = [tf.zeros_like(is_pending), *formula(*taken)]
+            pairs = zip((pending, *so_far), fresh, strict=True)
+            return [
+                tf.ensure_shape(tf.tensor_scatter_nd_update(old, rows[:, None], new), old.shape)
+                for old, new in pairs
+            ]
+
+        # TensorFlow's optimiser would turn `~(a < b)` into `a >= b`, which passes over NaN.
+        pending = 1 - tf.cast(ordinary[:, 0], tf.float32)
+        _, *right = tf.while_loop(
+            lambda pending, *_: tf.reduce_any(pending > 0), turn, [pending, *results]
+        )
+        return list(right)
 
 
-def _compute(node: Node, known: dict[Node, Tensor]) -> Tensor:
-    """A node's tensor. `known` starts with the first input, and gains each node computed."""
-    if node in known:
-        return known[node]
-
-    def in_full(known: dict[Node, Tensor]) -> Tensor:
-        first = next(iter(known.values()))
-        if node.op == "constant":
-            return tf.constant(node.data, first.dtype)
-        if node.op == "position":
-            return tf.range(_PLAIN.length(first), dtype=tf.int64)
-        return _OPERATIONS[node.op](*[_compute(arg, known) for arg in node.args])
-
-    cheaper, provided = node.shortcut or (None, None)
-    if cheaper is not None and provided is None:
-        result = _compute(cheaper, known)
-    elif cheaper is None or provided is None or internals.is_under_xla():
-        result = in_full(known)  # XLA fuses selections, and cannot fuse across a branch
-    else:
-        shortcut, holds = _compute(cheaper, known), tf.reduce_all(_compute(provided, known))
-        result = tf.cond(holds, lambda: shortcut, lambda: in_full(dict(known)))
-    known[node] = result
-    return result
+def _summed_like(gradient: Tensor, array: Tensor) -> Tensor:
+    """The gradient of an argument that has one entry a row, or that may turn out to."""
+    own = array.shape[1]
+    if own is not None:
+        return gradient if own != 1 else tf.reduce_sum(gradient, -1, keepdims=True)
+    axes = tf.raw_ops.BroadcastGradientArgs(s0=tf.shape(array), s1=tf.shape(gradient)).r0
+    return tf.reshape(tf.reduce_sum(gradient, axes), tf.shape(array))

@@ -3,7 +3,8 @@
 If a release drops one, `MISSING` says which, and only the formulas run.
 """
 
-from collections.abc import Sequence
+import contextlib
+from collections.abc import Iterator, Sequence
 
 from nanproof._core.private_names import PrivateNames
 from nanproof._core.typing import Tensor
@@ -18,6 +19,7 @@ view = _private("tensorflow.python.framework.ops:EagerTensor._numpy")
 is_saving = _private("tensorflow.python.saved_model.save_context:in_save_context")
 _xla_context = _private("tensorflow.python.ops.control_flow_ops:get_enclosing_xla_context")
 _pack_tangents = _private("tensorflow.python.eager.forwardprop_util:pack_tangents")
+_context = _private("tensorflow.python.eager.context:context")
 xla_svd = _private("tensorflow.compiler.tf2xla.ops.gen_xla_ops:xla_svd")
 
 MISSING = _private.missing()
@@ -30,3 +32,18 @@ def has_tangents(tensors: Sequence[Tensor]) -> bool:
 
 def is_under_xla() -> bool:
     return not MISSING and _xla_context() is not None
+
+
+def has_op_callbacks() -> bool:
+    """Whether a debugger is told of each operation that this thread makes."""
+    return not MISSING and bool(_context().op_callbacks)
+
+
+@contextlib.contextmanager
+def without_op_callbacks() -> Iterator[None]:
+    callbacks = _context().op_callbacks
+    held, callbacks[:] = callbacks[:], []
+    try:
+        yield
+    finally:
+        callbacks[:] = held

@@ -190,3 +190,6 @@ class TensorFlowOperations(Backend):
         if words.shape[0] is None:  # it may turn out to be one integer, whose first word is 0
             words = tf.ensure_shape(tf.pad(words, [[1, 0]])[-2:], [2])
         return tf.cast(tf.bitwise.bitwise_and(tf.cast(words, tf.int64), 2**32 - 1), tf.uint32)
+
+
+OPERATIONS = TensorFlowOperations()
