@@ -145,6 +145,8 @@ def main() -> None:
         subjects = [("segment_softmax", True), ("logcumsumexp", True)]
         results = chain(results, timer.run(torch, subjects, inputs.EDGES))
         show("Ten times the input", report.scaling, results)
+    if "startup" in sections and "numpy" in options.backend:
+        print(f"## A short script\n\n{startup.short_script()}\n", flush=True)
     if "startup" in sections and torch:
         print(f"## The first call\n\n{startup.measure(options.match)}\n", flush=True)
     if "ties" in sections:

@@ -1,11 +1,13 @@
-"""The cost of each function's first call in a new process, with and without Numba's cache."""
+"""The cost of each function's first call in a new process, with and without the cache."""
 
 import os
 import re
 import subprocess
 import sys
 import tempfile
+from functools import partial
 
+from benchmarks import measure as timing
 from benchmarks.calls import SUBJECTS
 from benchmarks.report import table
 
@@ -24,6 +26,21 @@ if leaves:
     result.backward(torch.ones_like(result))
 print(middle - start, time.perf_counter() - middle)
 """
+_SCRIPT = """
+import numpy as np
+import {} as library
+x = np.linspace(0, 1, 640, dtype="f4").reshape(64, 10)
+library.softmax(x, axis=-1), library.logsumexp(x, axis=-1), library.xlogy(x, x)
+"""
+
+
+def short_script() -> str:
+    """A whole process that makes three calls, from a warm cache."""
+    names = ["nanproof", "scipy.special"]
+    commands = [[sys.executable, "-c", _SCRIPT.format(name)] for name in names]
+    runs = [partial(subprocess.run, command, check=True) for command in commands]
+    times = timing.interleaved(runs, timing.wall_clock, 5.0)
+    return table(["library", "s"], [[a, f"{b:.2f}"] for a, b in zip(names, times, strict=True)])
 
 
 def _seconds(name: str, cache: str) -> list[float]:

@@ -17,10 +17,10 @@ def test_importing_loads_no_framework_and_not_numba(python):
 
 
 def test_kernels_can_be_turned_off(python):
-    code = f"import sys, numpy as np, nanproof as nf; print({CALL}, 'numba' in sys.modules)"
+    code = f"import sys, numpy as np, nanproof as nf; print({CALL}, 'llvmlite' in sys.modules)"
     assert python(code, NANPROOF_KERNELS="off") == "1.0 False"
     assert python(code) == "1.0 True"
-    assert python(code, NUMBA_DISABLE_JIT="1") == "1.0 True"
+    assert python(code, NUMBA_DISABLE_JIT="1") == "1.0 False"
     with pytest.raises(AssertionError, match="NANPROOF_KERNELS is 'maybe'"):
         python(code, NANPROOF_KERNELS="maybe")
 
@@ -28,7 +28,8 @@ def test_kernels_can_be_turned_off(python):
 def test_a_broken_numba_warns_once(python, tmp_path):
     (tmp_path / "numba.py").write_text("raise OSError('no libLLVM')")
     printed = python(f"""
-        import sys, warnings, numpy as np, nanproof as nf
+        import os, sys, warnings, numpy as np, nanproof as nf
+        os.environ["NUMBA_CACHE_DIR"] = {str(tmp_path)!r}
         sys.path.insert(0, {str(tmp_path)!r})
         with warnings.catch_warnings(record=True) as caught:
             warnings.simplefilter("always")
@@ -44,10 +45,10 @@ def test_a_thread_limit_is_honoured(python, variable):
     """The driver is given a `pthread_create` that counts, and fails, which it has to survive."""
     code = f"""
         import ctypes, numpy as np, nanproof as nf
-        from nanproof._kernels.cpu import driver
+        from nanproof._kernels.cpu import executable
         started = []
         start = ctypes.CFUNCTYPE(ctypes.c_int)(lambda: started.append(1) or 1)
-        driver._thread_functions = lambda: (ctypes.cast(start, ctypes.c_void_p).value, 0)
+        executable._thread_functions = lambda: (ctypes.cast(start, ctypes.c_void_p).value, 0)
         print({CALL}, 1 + len(started))
     """
     assert python(code, **{variable: "1"}) == "1.0 1"
@@ -82,9 +83,8 @@ def test_an_interrupt_frees_no_memory_under_a_thread(python):
             "from tensorflow.python.eager import forwardprop_util as u; del u.pack_tangents",
             "tensorflow.zeros(2)",
         ),
-        ("numba", "del numba.core.codegen.get_host_cpu_features", "np.zeros(2)"),
     ],
-    ids=["torch", "tensorflow", "numba"],
+    ids=["torch", "tensorflow"],
 )
 def test_a_private_name_that_is_gone_warns_once(python, framework, removal, zeros):
     pytest.importorskip(framework)
@@ -122,32 +122,40 @@ def test_an_install_that_cannot_be_written_to(python, tmp_path):
     code = f"import numpy as np, nanproof as nf; print({CALL}, nf.__file__)"
     places = {"HOME": str(home), "XDG_CACHE_HOME": str(home), "NUMBA_CACHE_DIR": ""}
     assert python(code, PYTHONPATH=str(tmp_path), **places) == f"1.0 {copy / '__init__.py'}"
-    assert not list(tmp_path.rglob("*.nbi"))
+    assert not list(tmp_path.rglob("*.code"))
 
 
-def test_a_second_process_loads_the_kernel_from_the_cache(python, tmp_path):
-    code = f"import numpy as np, nanproof as nf; print({CALL})"
-    settings = {"NUMBA_CACHE_DIR": str(tmp_path), "NUMBA_DEBUG_CACHE": "1"}
-    first, second = python(code, **settings), python(code, **settings)
-    assert "data saved" in first
-    assert "data loaded" in second
-    assert "data saved" not in second
-    assert second.endswith("1.0")
+COMPILES = f"import sys, numpy as np, nanproof as nf; print({CALL}, 'numba' in sys.modules)"
 
 
-@pytest.mark.parametrize("damage", ["emptied", "a flipped bit"])
+def test_a_second_process_loads_the_kernel_without_numba(python, tmp_path):
+    printed = [python(COMPILES, NUMBA_CACHE_DIR=str(tmp_path)) for _ in range(2)]
+    assert printed == ["1.0 True", "1.0 False"]
+
+
+def test_cached_kernels_of_python_code_run_without_starting_numba(python):
+    code = """
+        import sys, numpy as np, nanproof as nf
+        x = np.log([1.0, 3.0])
+        with nf.record_routes() as routes:
+            print(nf.sample(x, seed=0, top_k=1), np.exp(nf.logcumsumexp(x)))
+            print(nf.segment_softmax(x, [0, 0]), {route.name for route in routes})
+        print("numba.np.arraymath" in sys.modules)
+    """
+    python(code)
+    assert python(code).splitlines() == ["1 [1. 4.]", "[0.25 0.75] {'kernel'}", "False"]
+
+
+@pytest.mark.parametrize("damage", ["emptied", "a flipped bit", "swapped"])
 def test_a_damaged_cache_is_compiled_again(python, tmp_path, damage):
-    code = f"import numpy as np, nanproof as nf; print({CALL})"
-    settings = {"NUMBA_CACHE_DIR": str(tmp_path), "NUMBA_DEBUG_CACHE": "1"}
-    python(code, **settings)
-    for file in tmp_path.rglob("*.nb[ic]" if damage == "emptied" else "*.nbc"):
+    python(COMPILES, NUMBA_CACHE_DIR=str(tmp_path))
+    files = list(tmp_path.rglob("*.code"))
+    for file, other in zip(files, [file.read_bytes() for file in reversed(files)], strict=True):
         content = bytearray(file.read_bytes())
         content[len(content) // 4] ^= 1
-        file.write_bytes(b"" if damage == "emptied" else content)
-    mended = python(code, **settings)
-    assert "data loaded" not in mended
-    assert mended.endswith("1.0")
-    assert "data saved" not in python(code, **settings)
+        file.write_bytes({"emptied": b"", "a flipped bit": content, "swapped": other}[damage])
+    printed = [python(COMPILES, NUMBA_CACHE_DIR=str(tmp_path)) for _ in range(2)]
+    assert printed == ["1.0 True", "1.0 False"]
 
 
 def test_a_cpu_without_vector_extensions(python):

@@ -63,8 +63,8 @@ class Stirling:
         """The difference of the two values over `n`, given `log_ratio / ratio`."""
         u, v = self._u, self._v
         rest, slope = _in_squares(u, v, [b / (2 * k * (2 * k - 1)) for k, b in self._bernoulli])
-        correction: Array = u * v * (rest + u * slope)
-        return self._log_end + (per_ratio * (1.0 - 0.5 * u) - 1.0) - correction
+        leading: Array = self._log_end + (per_ratio * (1.0 - 0.5 * u) - 1.0)
+        return leading - u * v * (rest + u * slope)
 
     def slopes(self) -> tuple[Array, Array]:
         """By `x` and by `n`: the rise of digamma between the ends, and digamma at the far one."""

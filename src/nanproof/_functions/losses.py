@@ -158,8 +158,8 @@ def _nll_of_mixture(
     """For a target that is spread over the classes: by `probs`, by `smoothing` or by both."""
     xp = backend.xp
     # Masked here, so that a NaN shows in every class of its row.
-    kept = xp.where(counts if mask is None else mask & counts, logits, -math.inf)
-    log_probs = backend.apply(_strict_log_softmax, kept, None, temperature)
+    kept = logits if mask is None else xp.where(mask, logits, -math.inf)
+    log_probs = backend.apply(_strict_log_softmax, kept, counts, temperature)
     if gamma is not None:
         log_probs = focused(backend, log_probs, backend.apply(_log1mexp, log_probs), gamma)
     if index is not None:

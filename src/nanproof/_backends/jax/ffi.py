@@ -1,8 +1,8 @@
 """Call a plan's CPU kernels from a JAX program."""
 
+import ctypes
 import functools
 from collections.abc import Callable
-from typing import Any
 
 import jax
 import numpy as np
@@ -36,6 +36,6 @@ def caller(plan: Plan) -> Callable[..., list[Tensor]] | Refusal:
 
 
 @functools.cache
-def _register(digest: int, handler: Any) -> None:
-    capsule = jax.ffi.pycapsule(handler.ctypes)
+def _register(digest: int, handler: int) -> None:
+    capsule = jax.ffi.pycapsule(ctypes.CFUNCTYPE(None)(handler))
     jax.ffi.register_ffi_target(_TARGET.format(digest), capsule, platform="cpu")

@@ -1,66 +1,43 @@
-"""Compile kernels with Numba."""
+"""Write the LLVM module of a program, or with Numba that of a Python function."""
 
-import functools
-import hashlib
-import os
-import threading
 from collections.abc import Callable
 from typing import Any
 
 import numba
-from numba import types
-from numba.extending import intrinsic
+from llvmlite import binding, ir
 
 from nanproof._core.graph import Program
-from nanproof._kernels.cpu.cache import with_cache
-from nanproof._kernels.cpu.emitter import Emitter, Variant
-from nanproof._kernels.plan import PLANS_KEPT
+from nanproof._kernels.cpu import machine_code
+from nanproof._kernels.cpu.emitter import Emitter
+from nanproof._kernels.cpu.variant import Variant
+from nanproof._kernels.cpu.vectors import I64
 
-_lock = threading.RLock()
-_recipes: dict[str, tuple[Program, Variant]] = {}
-# Jobs hold bare addresses, so no function is ever let go.
-_functions: dict[tuple[str, str], Any] = {}
-
-# A child must not inherit the lock, or Numba's own, from a thread that it does not have.
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(
-        before=_lock.acquire, after_in_parent=_lock.release, after_in_child=_lock.release
-    )
+# Numba's handler of exceptions starts with this call. No kernel raises, and without the handler
+# the code needs none of Numba's helpers.
+_NO_HANDLER = """
+declare void @llvm.trap()
+define void @numba_gil_ensure(ptr) noreturn { call void @llvm.trap() unreachable }
+"""
 
 
-def c_function(function: Callable[..., int], arguments: int, key: str = "") -> Any:
-    """A C function from so many int64 to one. `key` stands for whatever it closes over."""
-    signature, name = types.int64(*[types.int64] * arguments), (function.__code__.co_name, key)
-    with _lock:
-        if name not in _functions:
-            compiler = functools.partial(numba.cfunc, signature, error_model="numpy")
-            _functions[name] = with_cache(compiler, function, repr(name))
-        return _functions[name]
+def module_of_program(program: Program, variant: Variant) -> tuple[Any, str]:
+    kernel = ir.Function(ir.Module(), ir.FunctionType(I64, [I64]), "kernel")
+    builder = ir.IRBuilder(kernel.append_basic_block())
+    Emitter(builder, program, variant, kernel.args[0]).emit()
+    builder.ret(I64(0))
+    return machine_code.optimized(str(kernel.module)), kernel.name
 
 
-def name_at(address: int) -> str | None:
-    """The name of the function at an address, which is the same in every process."""
-    with _lock:
-        return next((f.__name__ for f in _functions.values() if f.address == address), None)
+def module_of_function(function: Callable[..., int]) -> tuple[Any, str]:
+    """As a C function from int64s to one."""
+    signature = numba.int64(*[numba.int64] * function.__code__.co_argcount)
+    compiled = numba.cfunc(signature, error_model="numpy")(function)
+    module = binding.parse_assembly(compiled.inspect_llvm())
+    module.link_in(binding.parse_assembly(_NO_HANDLER))
+    return module, compiled.native_name
 
 
-@intrinsic(prefer_literal=True)  # type: ignore[untyped-decorator]
-def _run_recipe(typing_context: Any, key: Any, job: Any) -> Any:
-    def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        Emitter(builder, *_recipes[key.literal_value], args[1]).emit()
-        return context.get_dummy_value()
-
-    return types.none(key, job), generate
-
-
-@functools.lru_cache(maxsize=PLANS_KEPT)
-def compiled(program: Program, variant: Variant) -> Any:
-    """The C function `kernel(job_address)` for a program."""
-    key = hashlib.sha256(f"{program.describe()}\n{variant}".encode()).hexdigest()
-
-    def kernel(job: int) -> int:
-        _run_recipe(key, job)
-        return 0
-
-    _recipes[key] = program, variant
-    return c_function(kernel, 1, key)
+def c_function(function: Callable[..., int], *closed_over: object) -> int:
+    """The address of a Python function, compiled."""
+    key = repr((function.__qualname__, *closed_over))
+    return machine_code.address_of(key, lambda: module_of_function(function))

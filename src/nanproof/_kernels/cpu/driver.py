@@ -5,22 +5,14 @@ Numba's own threading layers do not serve: one is unsafe after fork, one under c
 and the third is not installed with it.
 """
 
-import ctypes
-import functools
-import os
-from typing import Any
-
 from nanproof._kernels.cpu import job
-from nanproof._kernels.cpu.compiler import c_function
+from nanproof._kernels.cpu.job import FIRST_JOB, JOIN_THREAD, START_THREAD
 from nanproof._kernels.cpu.pointers import call, copy_to_stack, on_stack, words
 
-# A script is these words, then the jobs, then a job of size 0.
-_START_THREAD, _JOIN_THREAD, HEADER = range(3)
 
-
-def _drive(script_address: int, arguments: int, thread_limit: int, pool: int) -> int:
+def drive(script_address: int, arguments: int, thread_limit: int, pool: int) -> int:
     """`arguments` lists the buffers' addresses. `pool` is OpenMP's `GOMP_parallel`, or 0."""
-    script, helpers, start = words(script_address), on_stack(thread_limit), HEADER
+    script, helpers, start = words(script_address), on_stack(thread_limit), FIRST_JOB
     while script[start + job.SIZE]:
         address = copy_to_stack(script_address + 8 * start, script[start + job.SIZE])
         own = words(address)
@@ -37,32 +29,10 @@ def _drive(script_address: int, arguments: int, thread_limit: int, pool: int) ->
             call(pool, own[job.KERNEL], address, threads, 0)
             continue
         started = 0
-        for _ in range(threads - 1 if script[_START_THREAD] else 0):
-            status = call(script[_START_THREAD], helpers + 8 * started, 0, own[job.KERNEL], address)
+        for _ in range(threads - 1 if script[START_THREAD] else 0):
+            status = call(script[START_THREAD], helpers + 8 * started, 0, own[job.KERNEL], address)
             started += status & 0xFFFFFFFF == 0
         call(own[job.KERNEL], address, 0, 0, 0)
         for i in range(started):
-            call(script[_JOIN_THREAD], words(helpers)[i], 0, 0, 0)
+            call(script[JOIN_THREAD], words(helpers)[i], 0, 0, 0)
     return 0
-
-
-@functools.cache
-def driver() -> Any:
-    return c_function(_drive, 4)
-
-
-@functools.cache
-def _thread_functions() -> tuple[int, int]:
-    """Where there are no POSIX threads, a launch runs on the caller's alone."""
-    if os.name != "posix":
-        return 0, 0
-    library = ctypes.CDLL(None)
-    start, join = (
-        ctypes.cast(library[f"pthread_{verb}"], ctypes.c_void_p) for verb in ("create", "join")
-    )
-    return start.value or 0, join.value or 0
-
-
-def write_script(jobs: list[list[int]]) -> list[int]:
-    fields = [field for one in jobs for field in one]
-    return [*_thread_functions(), *fields, *[0] * (job.SIZE + 1)]

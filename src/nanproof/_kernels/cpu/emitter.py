@@ -14,27 +14,16 @@ from numba.core import cgutils
 
 from nanproof._core.graph import Node, Program, row_values_in, walk
 from nanproof._kernels.cpu import job
-from nanproof._kernels.cpu.memory import Memory, Spacing
+from nanproof._kernels.cpu.memory import Memory
 from nanproof._kernels.cpu.stage import Stage
 from nanproof._kernels.cpu.tiling import LANES
 from nanproof._kernels.cpu.totals import Total
+from nanproof._kernels.cpu.variant import Spacing, Variant
 from nanproof._kernels.cpu.vectors import I1, I32, I64, IR, Vectors, filled, lane_numbers
 
 # Plain additions before a sum's rounding error is set aside, in each lane.
 _BLOCK = 16
 _EXPONENTIALS = ("exp", "exp_of_gap")
-
-
-class Variant(NamedTuple):
-    """What a kernel fixes beside its program. Operands are the inputs, then the outputs."""
-
-    working: str
-    across: bool
-    dtypes: tuple[str, ...]
-    spacings: tuple[Spacing, ...]
-    # The bits of the rows' length that may be set, and those that are. Knowing them removes the
-    # loops from short rows.
-    length_bits: tuple[int, int]
 
 
 class _Step(NamedTuple):

@@ -20,6 +20,9 @@ OPERAND = OUTER_STRIDES + OUTER_AXES
 # The buffer of a number that is passed by value: the list of the buffers' addresses itself.
 ARGUMENTS = -1
 
+# The driver's *script* is the addresses of two functions, then the jobs, then a job of size 0.
+START_THREAD, JOIN_THREAD, FIRST_JOB = range(3)
+
 
 def operand_field(operand: int, offset: int) -> int:
     return HEADER + operand * OPERAND + offset

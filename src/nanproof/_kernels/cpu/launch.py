@@ -1,15 +1,17 @@
 """Fit a request to tiles, and write the job that runs it."""
 
+import functools
 import math
 import os
 from collections.abc import Sequence
+from typing import Any
 
 from nanproof._core.dtypes import ITEM_SIZES
-from nanproof._kernels.cpu import job
-from nanproof._kernels.cpu.compiler import compiled
-from nanproof._kernels.cpu.emitter import Variant
-from nanproof._kernels.cpu.memory import Spacing
+from nanproof._core.graph import Program
+from nanproof._kernels.cpu import job, machine_code
 from nanproof._kernels.cpu.tiling import LANES, tile_rows
+from nanproof._kernels.cpu.variant import Spacing, Variant
+from nanproof._kernels.plan import PLANS_KEPT
 from nanproof._kernels.request import Layout, Operand, Request
 
 # What a thread claims at once, and the least that is worth waking or starting another for.
@@ -42,14 +44,14 @@ def write_job(
     short = request.length < 2 * LANES and not (across or in_order) and program.rounds()
     bits = (LANES - 1 if length % LANES else 0, length & LANES) if short else (-1, 0)
     dtypes = tuple(operand.dtype for operand in operands)
-    kernel = compiled(program, Variant(request.working, across, dtypes, spacings, bits))
+    kernel = _kernel(program, Variant(request.working, across, dtypes, spacings, bits))
 
     spare, entries = (
         job.OUTER_AXES - len(outer),
         math.prod(request.batch) * request.stretches * length,
     )
     fields = [0] * job.OUTER_SIZES + [*reversed(outer), *[1] * spare]
-    fields[job.KERNEL], fields[job.OPERANDS] = kernel.address, len(operands)
+    fields[job.KERNEL], fields[job.OPERANDS] = kernel, len(operands)
     share_out(fields, cost * entries)
     fields[job.TILES] = math.prod(outer) * line_tiles * request.stretches
     fields[job.CHUNK] = max(1, _CHUNK_ENTRIES // (cost * height * length))
@@ -63,6 +65,16 @@ def write_job(
         fields += operand_fields(operand)
     fields[job.SIZE] = len(fields)
     return fields
+
+
+@functools.lru_cache(maxsize=PLANS_KEPT)
+def _kernel(program: Program, variant: Variant) -> int:
+    def write() -> tuple[Any, str]:
+        from nanproof._kernels.cpu import compiler  # which imports Numba
+
+        return compiler.module_of_program(program, variant)
+
+    return machine_code.address_of(f"{program.describe()}\n{variant}", write)
 
 
 def own_job(kernel: int, operands: Sequence[Operand], own: Sequence[int], work: int) -> list[int]:

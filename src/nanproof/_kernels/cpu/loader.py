@@ -1,5 +1,6 @@
-"""Compile a plan for the CPU. This is what imports Numba, and what gives it up if it fails."""
+"""Compile a plan for the CPU. This imports the compilers, and gives them up if they fail."""
 
+import os
 from typing import TYPE_CHECKING
 
 from nanproof._core.routes import Refusal, give_up
@@ -15,12 +16,10 @@ def load(plan: Plan | Refusal) -> "Executable | Refusal":
     global _failure
     if isinstance(plan, Refusal):
         return plan
+    if os.environ.get("NUMBA_DISABLE_JIT", "") not in ("", "0"):
+        return Refusal("NUMBA_DISABLE_JIT is set")
     if _failure is None:
         try:
-            import numba
-
-            if numba.config.DISABLE_JIT:
-                return Refusal("NUMBA_DISABLE_JIT is set")
             from nanproof._kernels.cpu import executable
 
             return executable.prepare(plan)

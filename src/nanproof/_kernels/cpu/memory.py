@@ -1,14 +1,10 @@
 """Vector loads and stores of every dtype, at any stride and alignment."""
 
-from typing import Literal, TypeAlias
-
 from llvmlite import ir
 
 from nanproof._core.dtypes import INTEGERS, ITEM_SIZES
+from nanproof._kernels.cpu.variant import Spacing
 from nanproof._kernels.cpu.vectors import I1, I8, I16, I32, I64, IR, Vectors, filled, vector_of
-
-# How the lanes of a vector lie in memory: side by side, all at one place, or apart.
-Spacing: TypeAlias = Literal["adjacent", "same", "apart"]
 
 STORED = {
     **{name: ir.IntType(8 * ITEM_SIZES[name]) for name in ("bool", *INTEGERS)},

@@ -52,7 +52,7 @@ def write_sampler_job(request: Sampling, inputs: Sequence[Layout]) -> list[int]:
     own += write_job(request.weigh, inputs, in_order=True) if request.ranked else []
     fields += [len(inputs), *[0] * (job.OPERAND - 1), *own]
     variant = request.read.working, request.result.dtype, request.ranked, request.replacement
-    fields[job.KERNEL] = _kernel(*variant, request.draws > 0).address
+    fields[job.KERNEL] = _kernel(*variant, request.draws > 0)
     fields[job.SIZE], fields[job.OPERANDS] = len(fields), fields[job.OPERANDS] + 1
     for field in (job.THREADS_TO_WAKE, job.THREADS_TO_START):
         fields[field] = min(fields[field], request.threads)
@@ -145,7 +145,7 @@ def _read_tile(shared: Pointer, own_address: int, tile: int, shift: int) -> int:
 
 
 @functools.cache
-def _kernel(dtype: str, index_dtype: str, ranked: bool, replacement: bool, drawing: bool) -> Any:
+def _kernel(dtype: str, index_dtype: str, ranked: bool, replacement: bool, drawing: bool) -> int:
     """Numba drops the branches that these flags rule out, and compiles only what is left."""
     real, index = getattr(np, dtype), getattr(np, index_dtype)
     size, coldest = ITEM_SIZES[dtype], SMALLEST_NORMAL[dtype]
@@ -255,7 +255,7 @@ def _kernel(dtype: str, index_dtype: str, ranked: bool, replacement: bool, drawi
                         draws.set_weights(tree, starts, root, kept, lists.classes, lists.weights)
             tile += 1
 
-    return c_function(sample, 1, repr((dtype, index_dtype, ranked, replacement, drawing)))
+    return c_function(sample, dtype, index_dtype, ranked, replacement, drawing)
 
 
 @inlined

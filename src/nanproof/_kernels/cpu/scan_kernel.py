@@ -6,7 +6,6 @@ sum is rescaled, and rounded, seldom enough for its errors to fade as fast as th
 
 import functools
 import math
-from typing import Any
 
 import numpy as np
 
@@ -26,7 +25,7 @@ _ENTRIES, _INCOMING, _ORIGINS = (job.operand_field(i, job.ADDRESS) for i in rang
 def write_scan_job(scan: Scan) -> list[int]:
     kernel = _kernel(scan.arrays[0].dtype, len(scan.arrays) > 1)
     work = _COST * scan.rows * scan.length if scan.rows > 1 else 0
-    fields = own_job(kernel.address, scan.arrays, [-1 if scan.reverse else 1], work)
+    fields = own_job(kernel, scan.arrays, [-1 if scan.reverse else 1], work)
     fields[job.TILES], fields[job.LENGTH] = scan.rows, scan.length
     fields[job.CHUNK] = max(1, _CLAIMED_ENTRIES // scan.length)
     return fields
@@ -92,7 +91,7 @@ def _back(x: Pointer, shares: Pointer, origins: Pointer, end: int, step: int, le
 
 
 @functools.cache
-def _kernel(dtype: str, gradient: bool) -> Any:
+def _kernel(dtype: str, gradient: bool) -> int:
     real = getattr(np, dtype)
 
     def scan(address: int) -> int:
@@ -114,4 +113,4 @@ def _kernel(dtype: str, gradient: bool) -> Any:
                 if gradient:
                     _back(x, incoming, origins, start + step * (length - 1), step, length)
 
-    return c_function(scan, 1, repr((dtype, gradient)))
+    return c_function(scan, dtype, gradient)

@@ -3,7 +3,6 @@
 import functools
 import math
 from collections.abc import Sequence
-from typing import Any
 
 import numpy as np
 
@@ -38,11 +37,11 @@ _CLAIMS_A_THREAD, _MOST_CLAIMS = 4, 64
 def write_sorting_job(sorting: Sorting) -> list[int]:
     tables = [table._replace(batch_strides=()) for table in sorting[1:4]]
     kernel = _sorting_kernel(sorting.ids.dtype)
-    return own_job(kernel.address, [sorting.ids, *tables], [sorting.length, sorting.segments], 0)
+    return own_job(kernel, [sorting.ids, *tables], [sorting.length, sorting.segments], 0)
 
 
 @functools.cache
-def _sorting_kernel(dtype: str) -> Any:
+def _sorting_kernel(dtype: str) -> int:
     index = getattr(np, dtype)
 
     def sort(address: int) -> int:
@@ -69,7 +68,7 @@ def _sorting_kernel(dtype: str) -> Any:
             starts[after] += 1
         return 0
 
-    return c_function(sort, 1, dtype)
+    return c_function(sort, dtype)
 
 
 def write_segments_job(each: EachSegment, inputs: Sequence[Layout]) -> list[int]:
@@ -81,7 +80,7 @@ def write_segments_job(each: EachSegment, inputs: Sequence[Layout]) -> list[int]
     fields += [fields[job.KERNEL], sorting.segments, claims]
     for whole, role in zip(each.wholes, each.roles, strict=True):
         fields += [int(role), ITEM_SIZES[whole.dtype]]
-    fields[job.KERNEL], fields[job.SIZE] = c_function(_each_segment, 1).address, len(fields)
+    fields[job.KERNEL], fields[job.SIZE] = c_function(_each_segment), len(fields)
     fields[job.OPERANDS] = 2 * len(each.wholes) + len(tables)
     fields[job.CHUNK], fields[job.REGIONS] = fields[job.TILES], 1
     return fields

@@ -14,9 +14,10 @@ from llvmlite import binding, ir
 from numba import types
 from numba.extending import intrinsic
 
-from nanproof._kernels.cpu.compiler import c_function, name_at
-from nanproof._kernels.cpu.driver import HEADER, driver
-from nanproof._kernels.cpu.executable import Executable
+from nanproof._kernels.cpu.compiler import c_function
+from nanproof._kernels.cpu.executable import Executable, driver
+from nanproof._kernels.cpu.job import FIRST_JOB
+from nanproof._kernels.cpu.machine_code import name_at
 from nanproof._kernels.cpu.pointers import call, on_stack, words
 from nanproof._kernels.cpu.vectors import I64, IR
 
@@ -72,10 +73,10 @@ def _handle(frame_address: int) -> int:
 
 
 @functools.cache
-def handler() -> Any:
-    """The `XLA_FFI_Handler`, as a C function."""
+def handler() -> int:
+    """The address of the `XLA_FFI_Handler`."""
     binding.add_symbol(_TABLE_SYMBOL, _table.buffer_info()[0])
-    return c_function(_handle, 1)
+    return c_function(_handle)
 
 
 def enter(executable: Executable, thread_limit: int) -> int:
@@ -84,12 +85,12 @@ def enter(executable: Executable, thread_limit: int) -> int:
     The call's target has to be named after the digest, so that no process can load a call for
     which it has no entry.
     """
-    portable = [(word >> 32 and name_at(word)) or word for word in executable.script[HEADER:]]
+    portable = [(word >> 32 and name_at(word)) or word for word in executable.script[FIRST_JOB:]]
     digest = int.from_bytes(hashlib.sha256(repr((portable, thread_limit)).encode()).digest()[:7])
     with _lock:
         if digest not in _entries:
             bucket, script = digest % _BUCKETS, executable.script.buffer_info()[0]
-            entry = array("q", [digest, _table[bucket], driver().address, script, thread_limit])
+            entry = array("q", [digest, _table[bucket], driver(), script, thread_limit])
             _entries[digest] = entry, executable
             _table[bucket] = entry.buffer_info()[0]
     return digest

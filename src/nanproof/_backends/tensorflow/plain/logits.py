@@ -30,7 +30,10 @@ class _Rows:
 
     def __init__(self, steps: Steps, x: Tensor, mask: Option, temperature: Option) -> None:
         self._steps, self._temperature = steps, temperature
-        x = masked(mask, x, -math.inf)
+        if mask is not None and mask.shape[1] == 1:
+            x = filling(~mask, lambda: ~mask)(x, -math.inf)
+        else:
+            x = masked(mask, x, -math.inf)
         self.peak = row_max(x)
         self.empty = tf.equal(self.peak, -math.inf)
         origin = masked(~self.empty, self.peak)
