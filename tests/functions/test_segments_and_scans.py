@@ -160,3 +160,26 @@ def test_an_exported_program_takes_any_number_of_entries():
         dynamic_shapes=[{0: entries}] * 2,
     )
     assert_allclose(program.module()(torch.zeros(900), torch.arange(900) % 5), 1 / 180, 1e-6)
+
+
+@pytest.mark.parametrize("name", ["segment_softmax", "segment_log_softmax", "segment_logsumexp"])
+@pytest.mark.parametrize("nodes", [2000, 700])
+def test_single_numbers_give_the_bits_that_a_column_of_a_table_does(ad, name, nodes):
+    """Only single numbers share tiles. Segments are empty, short and long, with NaN as padding."""
+    rng, edges = np.random.default_rng(nodes), 20_000
+    ids = (rng.random(edges) ** 3 * (nodes + 9)).astype(int) // 2 * 2 - 10
+    mask = rng.random(edges) < 0.9
+    x = np.where(mask & (ids >= 0), 3 * normal(edges), np.nan).astype("f4")
+    x[rng.integers(edges, size=6)] = [np.nan, np.inf, -np.inf] * 2
+    g = normal(nodes if name == "segment_logsumexp" else edges, seed=1)
+
+    def results(x, mask, g):
+        def call(x):
+            return getattr(nf, name)(x, ids, nodes, where=mask)
+
+        slope = ad.gradients(lambda x: call(x) * ad.array(g), ad.array(x))[0]
+        return ad.numpy(call(ad.array(x))), ad.numpy(slope)
+
+    tables = results(*(np.stack([a, a], 1) for a in (x, mask, g)))
+    for alone, table in zip(results(x, mask, g), tables, strict=True):
+        assert_array_equal(alone, table[:, 0])

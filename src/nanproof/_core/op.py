@@ -23,7 +23,7 @@ class Op:
     lean_form : the value and gradient in a few in-place steps, for devices that have no kernel
     composite : whether all its work on whole rows is done by other ops, which it applies
     planner : what plans the launches of an op whose kernels are not derived; given the incoming
-        gradient too, those of the first array's gradient
+        gradient too, and the forward plan if that kept anything, those of the first gradient
     sized : whether its first option is the task's `width`, which may change from step to step
     native : given a backend, its route to the framework's own fused operation, if it has one
     """

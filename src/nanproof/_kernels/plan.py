@@ -78,7 +78,8 @@ def backward_plan(
     if reason := _unfit(task, [*layouts, incoming]):
         return Refusal(reason)
     if task.op.planner is not None:
-        return task.op.planner(task, layouts, incoming)  # type: ignore[no-any-return]
+        kept = () if forward is None or not forward.kept else (forward,)
+        return task.op.planner(task, layouts, incoming, *kept)  # type: ignore[no-any-return]
     inputs = (*(layout for layout in layouts if layout is not None), incoming)
     frame = Frame(task, inputs[:-1], incoming)
     recording, known = frame.record(layouts)

@@ -1,7 +1,9 @@
 """Plans for functions of segments, whose entries lie anywhere along an axis.
 
 One launch sorts the entries by their ids. The other copies each segment's entries side by side,
-runs the kernel of an ordinary row op on those, and copies the results back.
+runs the kernel of an ordinary row op on those, and copies the results back. Where an entry is
+a single number, short segments are padded and run together as the rows of one tile, and the
+gradient reuses the sorted entries.
 """
 
 import math
@@ -10,7 +12,7 @@ from enum import IntEnum
 from typing import NamedTuple
 
 from nanproof._core.dtypes import ITEM_SIZES, working
-from nanproof._core.graph import Level, Program
+from nanproof._core.graph import Level, Node, Program
 from nanproof._core.op import Op, Task
 from nanproof._core.routes import Refusal
 from nanproof._kernels.cpu import tiling
@@ -23,6 +25,7 @@ from nanproof._kernels.schedule import Launches
 _ANY_LENGTH = 64
 # Entries are fetched so far ahead in the order, whose table is that much longer.
 LOOKAHEAD = 32
+_WIDEST_TILE = 128
 
 
 class Role(IntEnum):
@@ -32,6 +35,7 @@ class Role(IntEnum):
     SCATTERED = 1
     SORTED = 2  # it is in the order of the segments already
     ONE_EACH = 3  # it has one entry a segment
+    KEPT = 4  # gathered into the order of the segments, where it stays
 
 
 class Sorting(NamedTuple):
@@ -56,6 +60,7 @@ class EachSegment(NamedTuple):
     row: Request
     wholes: tuple[Operand, ...]
     roles: tuple[Role, ...]
+    tile_width: int  # the longest segment that shares a tile, or 0
 
     @property
     def batch(self) -> tuple[int, ...]:
@@ -63,13 +68,17 @@ class EachSegment(NamedTuple):
 
 
 def plan_segments(
-    of_one: Op, task: Task, layouts: Sequence[Layout | None], incoming: Layout | None = None
+    of_one: Op,
+    task: Task,
+    layouts: Sequence[Layout | None],
+    incoming: Layout | None = None,
+    forward: Plan | None = None,
 ) -> Plan | Refusal:
     """The arrays are the entries, the mask and the ids. `of_one` takes the same, of one segment."""
     if task.width == 0:
         return Refusal("an array is empty")
     arrays = tuple(filter(None, layouts))
-    inputs = (*arrays, *filter(None, [incoming]))
+    inputs = (*arrays, *filter(None, [incoming, forward and dense("uint8", (forward.workspace,))]))
     frame, workspace = Frame(task, arrays), len(inputs) + 1
     room = Launches(working(task.dtype), tiling.stretch, workspace)
 
@@ -78,12 +87,23 @@ def plan_segments(
         return Operand(workspace, room.reserve(count * size), dtype, (0,) * len(frame.batch), size)
 
     *wholes, ids = (frame.operand(i, layout) for i, layout in enumerate(arrays))
-    tables = (
-        table("int32", task.width + 2),
-        table("int32", frame.length + LOOKAHEAD),
-        table("int8", frame.length),
+    # Whole vectors, which most segments fit in.
+    width = tiling.LANES * math.ceil(1.5 * frame.length / task.width / tiling.LANES)
+    width = min(width, _WIDEST_TILE) if math.prod(frame.batch) == 1 else 0
+    if forward is None:
+        sizes = (
+            ("int32", task.width + 2),
+            ("int32", frame.length + LOOKAHEAD),
+            ("int8", frame.length),
+        )
+        tables = [table(*size) for size in sizes]
+        tables += [table(wholes[0].dtype, frame.length)] if width else []
+    else:
+        tables = [kept._replace(buffer=len(inputs) - 1) for kept in forward.kept.values()]
+    starts, order, places, *in_order = tables
+    sorting = Sorting(
+        ids._replace(batch_strides=()), starts, order, places, frame.length, task.width
     )
-    sorting = Sorting(ids._replace(batch_strides=()), *tables, frame.length, task.width)
     roles = [*[Role.GATHERED] * len(wholes), Role.SORTED]
     wholes.append(sorting.places)
 
@@ -107,14 +127,29 @@ def plan_segments(
     whole = Request(
         program, room.working, frame.batch, _ANY_LENGTH, _ANY_LENGTH, tuple(wholes)
     ).merged()
-    copies = tuple(
+    if width:
+        roles[0] = Role.KEPT if forward is None else Role.SORTED
+    parts = [
         _room_for_copies(room, workspace, operand, whole.batch, frame.length)
         if role in (Role.GATHERED, Role.SCATTERED)
         else operand
         for operand, role in zip(whole.operands, roles, strict=True)
+    ]
+    row = whole._replace(operands=(*in_order, *parts[len(in_order) :]))
+    row = _as_tile(row, roles, width) if width else row
+    each = EachSegment(sorting, row, whole.operands, tuple(roles), width)
+    kept = {Node("input", "int", Level.ENTRY): t for t in tables if width}
+    launches = (each,) if forward else (sorting, each)
+    return Plan(launches, inputs, (result,), room.workspace, kept)
+
+
+def _as_tile(row: Request, roles: Sequence[Role], width: int) -> Request:
+    """The same kernel, on a row for each of several segments."""
+    operands = tuple(
+        part._replace(batch_strides=(part.entry_stride * (1 if role == Role.ONE_EACH else width),))
+        for part, role in zip(row.operands, roles, strict=True)
     )
-    each = EachSegment(sorting, whole._replace(operands=copies), whole.operands, tuple(roles))
-    return Plan((sorting, each), inputs, (result,), room.workspace, {})
+    return row._replace(batch=(tiling.LANES,), operands=operands)
 
 
 def _room_for_copies(
