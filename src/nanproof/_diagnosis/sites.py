@@ -71,6 +71,8 @@ def owner_of(filename: str) -> Owner:
         return "tracer"
     if path.parent == _HERE.parent / "torch" and path.name in _PASS_THROUGH:
         return "framework"
+    if path == _HERE.parent / "_calls" / "repeats.py":  # it only hands a call on
+        return "framework"
     if path.is_relative_to(_HERE.parent):
         return "nanproof"
     for folder, package in zip(path.parts, path.parts[1:], strict=False):

@@ -3,7 +3,7 @@
 from nanproof._calls import late_shapes, targets
 from nanproof._calls.arguments import Arguments, check_choice, plain_operands, plain_options
 from nanproof._calls.checks import Fault, checked
-from nanproof._calls.dispatch import public
+from nanproof._calls.repeats import repeatable_loss
 from nanproof._core.backend import Backend
 from nanproof._core.dtypes import working
 from nanproof._core.op import Task, op
@@ -14,7 +14,7 @@ from nanproof._formulas.weighting import Counted, mean_of_entries
 from nanproof._functions.softplus import softplus_excess
 
 
-@public
+@repeatable_loss
 def sigmoid_cross_entropy(
     logits: MixedInput[ArrayT],
     target: MixedInput[ArrayT],

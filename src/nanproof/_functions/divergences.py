@@ -4,7 +4,7 @@ import math
 
 from nanproof._calls import late_shapes
 from nanproof._calls.arguments import Arguments, check_flag, check_number, plain_operands
-from nanproof._calls.dispatch import public
+from nanproof._calls.repeats import repeatable
 from nanproof._calls.rows import over_rows
 from nanproof._core.backend import Backend
 from nanproof._core.dtypes import working
@@ -17,7 +17,7 @@ from nanproof._formulas.guards import is_zero, log_ratio, masked, stop_at_infini
 from nanproof._functions.entropies import in_units, unit_of
 
 
-@public
+@repeatable
 def kl_divergence(
     p: MixedInput[ArrayT],
     q: MixedInput[ArrayT],
@@ -94,7 +94,7 @@ def _kl_divergence(
     return in_units(backend, stop_at_infinity(backend, nats), unit)
 
 
-@public
+@repeatable
 def kl_divergence_from_logits(
     p_logits: MixedInput[ArrayT],
     q_logits: MixedInput[ArrayT],
@@ -160,7 +160,7 @@ def _kl_divergence_from_logits(
     return rows.kullback_leibler() + overflow
 
 
-@public
+@repeatable
 def js_divergence_from_logits(
     p_logits: MixedInput[ArrayT],
     q_logits: MixedInput[ArrayT],
@@ -239,7 +239,7 @@ def _js_divergence_from_logits(
     return rows.jensen_shannon(p_share, q_share) + overflow
 
 
-@public
+@repeatable
 def kl_estimate(
     log_p: MixedInput[ArrayT], log_q: MixedInput[ArrayT], *, where: ArrayLike = None
 ) -> ArrayT:

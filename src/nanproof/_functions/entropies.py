@@ -3,7 +3,7 @@
 import math
 
 from nanproof._calls.arguments import check_flag, check_number
-from nanproof._calls.dispatch import public
+from nanproof._calls.repeats import repeatable
 from nanproof._calls.rows import over_rows
 from nanproof._core.backend import Backend
 from nanproof._core.dtypes import LARGEST
@@ -25,7 +25,7 @@ from nanproof._formulas.guards import (
 from nanproof._functions.logarithms import _xlogx
 
 
-@public
+@repeatable
 def entropy(
     probs: Input[ArrayT],
     axis: Axis = -1,
@@ -134,7 +134,7 @@ def _normalized_entropy(backend: Backend, w: Array) -> Array:
     )
 
 
-@public
+@repeatable
 def entropy_from_logits(
     logits: Input[ArrayT],
     axis: Axis = -1,

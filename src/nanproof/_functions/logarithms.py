@@ -2,7 +2,7 @@
 
 import math
 
-from nanproof._calls.dispatch import public
+from nanproof._calls.repeats import repeatable
 from nanproof._calls.rows import elementwise
 from nanproof._core.backend import Backend
 from nanproof._core.op import op
@@ -11,7 +11,7 @@ from nanproof._formulas import closed_forms
 from nanproof._formulas.guards import is_zero, log, product, stop_at_infinity, stop_where
 
 
-@public
+@repeatable
 def xlogx(x: Input[ArrayT]) -> ArrayT:
     """Compute ``x * log(x)``.
 
@@ -38,7 +38,7 @@ def _xlogx(backend: Backend, x: Array) -> Array:
     return stop_at_infinity(backend, xp.where(infinite, math.inf, safe * log(backend, safe)))
 
 
-@public
+@repeatable
 def xlogy(x: MixedInput[ArrayT], y: MixedInput[ArrayT]) -> ArrayT:
     """Compute ``x * log(y)``.
 
@@ -69,7 +69,7 @@ def _xlogy(backend: Backend, x: Array, y: Array) -> Array:
     return product(backend, x, xp.where(fixed, limit, log(backend, xp.where(fixed, 1.0, y))))
 
 
-@public
+@repeatable
 def log1mexp(x: Input[ArrayT]) -> ArrayT:
     """Compute ``log(1 - exp(x))`` for ``x <= 0``.
 
@@ -106,7 +106,7 @@ def _log1mexp(backend: Backend, x: Array) -> Array:
     return xp.where(xp.equal(mass, 0.0), -mass, result)  # adding 0 would lose the sign
 
 
-@public
+@repeatable
 def logaddexp(x: MixedInput[ArrayT], y: MixedInput[ArrayT]) -> ArrayT:
     """Compute ``log(exp(x) + exp(y))``.
 
@@ -140,7 +140,7 @@ def _logaddexp(backend: Backend, x: Array, y: Array) -> Array:
     return stop_where(backend, infinite, high + backend.apply(_log1p_exp, gap))
 
 
-@public
+@repeatable
 def logsubexp(x: MixedInput[ArrayT], y: MixedInput[ArrayT]) -> ArrayT:
     """Compute ``log(exp(x) - exp(y))`` for ``x >= y``.
 

@@ -4,7 +4,7 @@ import math
 from typing import Any
 
 from nanproof._calls.class_loss import ClassLoss
-from nanproof._calls.dispatch import public
+from nanproof._calls.repeats import repeatable_loss
 from nanproof._calls.targets import Reduction
 from nanproof._core.backend import Backend
 from nanproof._core.op import op
@@ -18,7 +18,7 @@ from nanproof._functions.logarithms import _log1mexp
 from nanproof._functions.softmax import _strict_log_softmax
 
 
-@public
+@repeatable_loss
 def cross_entropy(
     logits: Input[ArrayT],
     target: ArrayLike,
@@ -200,7 +200,7 @@ def _expected_nll(
     return stop_at_infinity(backend, 0.0 - backend.sum(gated_product(backend, log_probs, weights)))
 
 
-@public
+@repeatable_loss
 def log_prob(
     logits: Input[ArrayT],
     index: ArrayLike,
@@ -264,7 +264,7 @@ def _log_prob(backend: Backend, *arguments: Any) -> Array:
     return 0.0 - backend.apply(_cross_entropy, *arrays, None, None, ignore_index, reduction)
 
 
-@public
+@repeatable_loss
 def nll_loss(
     log_probs: Input[ArrayT],
     target: ArrayLike,

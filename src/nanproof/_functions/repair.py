@@ -13,6 +13,7 @@ from nanproof._calls.arguments import (
     plain_operands,
 )
 from nanproof._calls.dispatch import public
+from nanproof._calls.repeats import repeatable
 from nanproof._calls.rows import elementwise
 from nanproof._core.backend import Backend
 from nanproof._core.dtypes import FLOATS, LARGEST, working
@@ -21,7 +22,7 @@ from nanproof._core.typing import Array, ArrayLike, ArrayT, Input, MixedInput, T
 from nanproof._formulas.guards import gated_product, is_zero, relative_change, stop_at_infinity
 
 
-@public
+@repeatable
 def replace_nan(x: MixedInput[ArrayT], value: MixedInput[ArrayT] = 0.0) -> ArrayT:
     """Compute ``where(isnan(x), value, x)``, which leaves infinities as they are.
 
@@ -52,7 +53,7 @@ def _replace_nan(backend: Backend, x: Array, value: Array) -> Array:
     return stop_at_infinity(backend, backend.xp.where(backend.xp.isnan(x), value, x))
 
 
-@public
+@repeatable
 def nan_to_num(
     x: Input[ArrayT],
     *,
@@ -188,7 +189,7 @@ def _select(backend: Backend, applied: Array, keep: Array, fill: Array) -> Array
     return backend.xp.where(keep, applied, stop_at_infinity(backend, fill))
 
 
-@public
+@repeatable
 def multiply_no_nan(x: MixedInput[ArrayT], y: MixedInput[ArrayT]) -> ArrayT:
     """Compute ``x * y``, and 0 where `y` is 0, even if `x` is NaN or infinite.
 
@@ -212,7 +213,7 @@ def _multiply_no_nan(backend: Backend, x: Array, y: Array) -> Array:
     return gated_product(backend, x, y)
 
 
-@public
+@repeatable
 def divide_no_nan(x: MixedInput[ArrayT], y: MixedInput[ArrayT]) -> ArrayT:
     """Compute ``x / y``, and 0, with gradient 0, where `y` is 0.
 

@@ -4,7 +4,7 @@ import math
 
 from nanproof._calls import late_shapes
 from nanproof._calls.arguments import Arguments, check_axis, check_flag
-from nanproof._calls.dispatch import public
+from nanproof._calls.repeats import repeatable
 from nanproof._core.backend import Backend
 from nanproof._core.op import Task, op
 from nanproof._core.typing import Array, ArrayLike, ArrayT, Input
@@ -13,7 +13,7 @@ from nanproof._formulas.prefixes import log_prefix_sums
 from nanproof._kernels.cpu.scan_plan import plan_scan
 
 
-@public
+@repeatable
 def logcumsumexp(
     x: Input[ArrayT], axis: int = -1, *, where: ArrayLike = None, reverse: bool = False
 ) -> ArrayT:

@@ -6,7 +6,8 @@ from typing import Literal, overload
 
 from nanproof._backends.numpy.backend import NUMPY
 from nanproof._calls.arguments import check_flag
-from nanproof._calls.dispatch import backend_of, public
+from nanproof._calls.dispatch import backend_of
+from nanproof._calls.repeats import repeatable
 from nanproof._calls.rows import over_rows
 from nanproof._core.backend import Backend
 from nanproof._core.op import Op, op
@@ -17,7 +18,7 @@ from nanproof._formulas.guards import masked
 from nanproof._formulas.signed_sums import SignedSum
 
 
-@public
+@repeatable
 def softmax(
     x: Input[ArrayT], axis: Axis = -1, *, where: ArrayLike = None, temperature: ArrayLike = 1.0
 ) -> ArrayT:
@@ -82,7 +83,7 @@ def _strict_softmax(
     return masked(backend, rows.nan_if_overflowed(rows.probs()), mask)
 
 
-@public
+@repeatable
 def log_softmax(
     x: Input[ArrayT], axis: Axis = -1, *, where: ArrayLike = None, temperature: ArrayLike = 1.0
 ) -> ArrayT:
@@ -171,7 +172,7 @@ def logsumexp(
 ) -> tuple[ArrayT, ArrayT]: ...
 
 
-@public
+@repeatable
 def logsumexp(
     x: Input[ArrayT],
     axis: Axis = -1,

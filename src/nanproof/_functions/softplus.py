@@ -2,7 +2,7 @@
 
 import math
 
-from nanproof._calls.dispatch import public
+from nanproof._calls.repeats import repeatable
 from nanproof._calls.rows import elementwise
 from nanproof._core.backend import Backend
 from nanproof._core.op import op
@@ -15,7 +15,7 @@ from nanproof._functions.logarithms import _log1mexp, _log1p_exp
 _LEFT_TAIL = -37.0
 
 
-@public
+@repeatable
 def softplus(x: Input[ArrayT]) -> ArrayT:
     """Compute ``log(1 + exp(x))``.
 
@@ -50,7 +50,7 @@ def _softplus(backend: Backend, x: Array) -> Array:
     return stop_where(backend, xp.isinf(x), xp.where(x > 0, x, 0.0) + softplus_excess(backend, x))
 
 
-@public
+@repeatable
 def log_sigmoid(x: Input[ArrayT]) -> ArrayT:
     """Compute ``-log(1 + exp(-x))``, the logarithm of the logistic function.
 
@@ -74,7 +74,7 @@ def _log_sigmoid(backend: Backend, x: Array) -> Array:
     return 0.0 - backend.apply(_softplus, -x)
 
 
-@public
+@repeatable
 def log_softplus(x: Input[ArrayT]) -> ArrayT:
     """Compute ``log(softplus(x))``, as for the logarithm of a learned scale.
 
@@ -101,7 +101,7 @@ def _log_softplus(backend: Backend, x: Array) -> Array:
     return xp.where(itself, stop_at_infinity(backend, x), logarithm)
 
 
-@public
+@repeatable
 def inverse_softplus(x: Input[ArrayT]) -> ArrayT:
     """Compute ``log(exp(x) - 1)``, whose softplus is `x`.
 
@@ -125,7 +125,7 @@ def _inverse_softplus(backend: Backend, x: Array) -> Array:
     return stop_at_infinity(backend, x + backend.apply(_log1mexp, -x))
 
 
-@public
+@repeatable
 def log_cosh(x: Input[ArrayT]) -> ArrayT:
     """Compute ``log(cosh(x))``. The logarithm of the slope of tanh is ``-2 * log_cosh(x)``.
 

@@ -2,7 +2,7 @@
 
 import math
 
-from nanproof._calls.dispatch import public
+from nanproof._calls.repeats import repeatable
 from nanproof._calls.rows import elementwise
 from nanproof._core.backend import Backend
 from nanproof._core.op import op
@@ -11,7 +11,7 @@ from nanproof._formulas import normal, rising
 from nanproof._formulas.guards import has_minus_sign, is_zero, magnitude, within_range
 
 
-@public
+@repeatable
 def power(x: MixedInput[ArrayT], p: MixedInput[ArrayT]) -> ArrayT:
     """Compute ``x ** p``.
 
@@ -66,7 +66,7 @@ def _power(backend: Backend, x: Array, p: Array) -> Array:
     return xp.where(is_valid, result - (0.0 - at_zero), math.nan)
 
 
-@public
+@repeatable
 def log_ndtr(x: Input[ArrayT]) -> ArrayT:
     """Compute the logarithm of a standard normal distribution's mass below `x`.
 
@@ -95,7 +95,7 @@ def _log_ndtr(backend: Backend, x: Array) -> Array:
     return normal.log_mass_below(backend, x)
 
 
-@public
+@repeatable
 def log_ndtr_interval(lo: MixedInput[ArrayT], hi: MixedInput[ArrayT]) -> ArrayT:
     """Compute the logarithm of a standard normal distribution's mass between `lo` and `hi`.
 
@@ -120,7 +120,7 @@ def _log_ndtr_interval(backend: Backend, lo: Array, hi: Array) -> Array:
     return normal.log_mass_between(backend, lo, hi)
 
 
-@public
+@repeatable
 def log_rising_factorial(x: MixedInput[ArrayT], n: MixedInput[ArrayT]) -> ArrayT:
     """Compute ``lgamma(x + n) - lgamma(x)``, for ``x >= 0`` and ``n >= 0``.
 

@@ -1,7 +1,7 @@
 """Sums, means and spreads that leave padding out, with no overflow on the way."""
 
 from nanproof._calls.arguments import check_flag, check_number
-from nanproof._calls.dispatch import public
+from nanproof._calls.repeats import repeatable
 from nanproof._calls.rows import over_rows
 from nanproof._core.backend import Backend
 from nanproof._core.dtypes import LARGEST
@@ -27,7 +27,7 @@ from nanproof._formulas.weighted_moments import WeightedDeviations
 from nanproof._functions.vectors import _length
 
 
-@public
+@repeatable
 def sum(
     x: Input[ArrayT], axis: Axis = -1, *, where: ArrayLike = None, keepdims: bool = False
 ) -> ArrayT:
@@ -70,7 +70,7 @@ def _change_of_sum(backend: Backend, x: Array, value: Array) -> Array:
     return backend.sum(backend.change(backend.xp.where(backend.xp.isfinite(value), x, 0.0)))
 
 
-@public
+@repeatable
 def mean(
     x: Input[ArrayT],
     axis: Axis = -1,
@@ -141,7 +141,7 @@ def _correction(correction: float) -> list[float]:
     return [check_number("correction", correction, 0, LARGEST["float64"])]
 
 
-@public
+@repeatable
 def var(
     x: Input[ArrayT],
     axis: Axis = -1,
@@ -218,7 +218,7 @@ def _var(
     return value + backend.sum(step * (slope + step)) / rows.freedom + rows.alarm(value)
 
 
-@public
+@repeatable
 def std(
     x: Input[ArrayT],
     axis: Axis = -1,
@@ -286,7 +286,7 @@ def _std(
     return spread + rows.alarm(spread)
 
 
-@public
+@repeatable
 def standardize(
     x: Input[ArrayT],
     axis: Axis = -1,
@@ -343,7 +343,7 @@ def _standardize(
     return Deviations(backend, x, mask, correction, eps).standardized()
 
 
-@public
+@repeatable
 def rms_normalize(
     x: Input[ArrayT], axis: Axis = -1, *, where: ArrayLike = None, eps: ArrayLike = 0.0
 ) -> ArrayT:

@@ -3,7 +3,7 @@
 import math
 
 from nanproof._calls.arguments import check_flag
-from nanproof._calls.dispatch import public
+from nanproof._calls.repeats import repeatable
 from nanproof._calls.rows import elementwise, over_rows
 from nanproof._core.backend import Backend
 from nanproof._core.dtypes import SMALLEST_NORMAL
@@ -22,7 +22,7 @@ from nanproof._formulas.guards import (
 from nanproof._formulas.lengths import MAGNIFICATION, Scaled
 
 
-@public
+@repeatable
 def sqrt(x: Input[ArrayT]) -> ArrayT:
     """Compute the square root.
 
@@ -48,7 +48,7 @@ def _sqrt(backend: Backend, x: Array) -> Array:
     return xp.where(fixed, xp.sqrt(backend.stop_gradient(x)), xp.sqrt(xp.where(fixed, 1.0, x)))
 
 
-@public
+@repeatable
 def norm(
     x: Input[ArrayT], axis: Axis = -1, *, where: ArrayLike = None, keepdims: bool = False
 ) -> ArrayT:
@@ -98,7 +98,7 @@ def _length(backend: Backend, x: Array) -> Array:
     return stop_at_infinity(backend, length) + scaled.alarm()
 
 
-@public
+@repeatable
 def normalize(x: Input[ArrayT], axis: Axis = -1, *, where: ArrayLike = None) -> ArrayT:
     """Compute ``x / norm(x)`` along `axis`, with no epsilon.
 
@@ -126,7 +126,7 @@ def _normalize(backend: Backend, x: Array, mask: Array | None) -> Array:
     return masked(backend, scaled.rows / (scaled.length + scaled.alarm()), mask)
 
 
-@public
+@repeatable
 def cosine_similarity(
     a: MixedInput[ArrayT], b: MixedInput[ArrayT], axis: Axis = -1, *, where: ArrayLike = None
 ) -> ArrayT:
@@ -159,7 +159,7 @@ def _cosine_similarity(backend: Backend, u: Array, v: Array, mask: Array | None)
     return with_value(backend, xp.where(xp.abs(value) > 1, backend.sign(value), value), cosine)
 
 
-@public
+@repeatable
 def angle(
     a: MixedInput[ArrayT], b: MixedInput[ArrayT], axis: Axis = -1, *, where: ArrayLike = None
 ) -> ArrayT:
@@ -213,7 +213,7 @@ def _angle(backend: Backend, u: Array, v: Array, mask: Array | None) -> Array:
     return xp.where(zero, right_angle, with_value(backend, value, between)) + first.alarm(second)
 
 
-@public
+@repeatable
 def atan2(y: MixedInput[ArrayT], x: MixedInput[ArrayT]) -> ArrayT:
     """Compute the angle of the point ``(x, y)``, in [-pi, pi].
 

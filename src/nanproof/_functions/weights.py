@@ -5,7 +5,7 @@ import math
 from typing import Literal
 
 from nanproof._calls.arguments import check_choice
-from nanproof._calls.dispatch import public
+from nanproof._calls.repeats import repeatable
 from nanproof._calls.rows import over_rows
 from nanproof._core.backend import Backend
 from nanproof._core.op import Op, op
@@ -20,7 +20,7 @@ from nanproof._functions.entropies import (
 )
 
 
-@public
+@repeatable
 def weight_entropy(
     w: Input[ArrayT],
     axis: Axis = None,

@@ -11,6 +11,7 @@ from nanproof._backends.torch import (
     kernels,
     output_layer,
     portable,
+    repeats,
     tensors,
     triton,
 )
@@ -84,7 +85,10 @@ class TorchBackend(TorchOperations):
 
     def run(self, task: Task, arrays: Sequence[ArrayLike]) -> Tensor:
         if not torch.compiler.is_compiling():
-            return choose("forward", self.routes, _formula, self, task, tensors.savable(arrays))
+            result = choose("forward", self.routes, _formula, self, task, tensors.savable(arrays))
+            if (steps := repeats.observed.steps) is not None:
+                steps.append(repeats.Step(self, task, arrays, result))
+            return result
         route: FastRoute = _when_traced
         if torch.compiler.is_dynamo_compiling():
             from nanproof._backends.torch import compiled, compiled_layer

@@ -39,16 +39,20 @@ def prepare(plan: Plan, device: Any, like: object) -> Callable[[list[ArrayLike]]
     sizes = [math.prod(layout.shape) * ITEM_SIZES[layout.dtype] for layout in plan.results]
     fresh = [(i, size) for i, size in enumerate(sizes, len(plan.inputs)) if size >= _FRESH_BYTES]
 
+    run, address_of = executable.run, torch.Tensor.data_ptr
+    if not (executable.is_threaded or any(layout.by_value for layout in plan.inputs)):
+        return lambda arrays: run(map(address_of, arrays))
+
     def launch(arrays: list[ArrayLike]) -> None:
         buffers = [a if type(a) in NUMBERS else a.data_ptr() for a in arrays]
         if not executable.is_threaded:
-            executable.run(buffers)
+            run(buffers)
             return
         for i, size in fresh:
             _ask_for_huge_pages(buffers[i], size)
         # Torch's workers spin between operations, so threads of our own would fight them for cores.
         pool = 0 if may_be_forked() else _openmp()
-        executable.run(buffers, allowed_threads(torch.get_num_threads()), pool)
+        run(buffers, allowed_threads(torch.get_num_threads()), pool)
 
     return launch
 

@@ -39,7 +39,7 @@ def run(backend: Backend, task: Task, arrays: Sequence[ArrayLike]) -> Outcome:
     if isinstance(outputs, Refusal):
         return outputs
     assert isinstance(kernel, Kernel)
-    result = attach(_Fused(backend, kernel, outputs), *arrays) if backward else outputs[0]
+    result = attach(Fused(backend, kernel, outputs), *arrays) if backward else outputs[0]
     return Ran(result, kernel.name, kernel.launches)
 
 
@@ -52,12 +52,13 @@ def launch(kernel: Kernel | Refusal, arrays: Sequence[ArrayLike]) -> list[Tensor
     )
 
 
-class _Fused(Routed):
+class Fused(Routed):
     """A result that the forward kernel has already made."""
 
     def __init__(self, backend: Any, kernel: Kernel, outputs: list[Tensor]) -> None:
         super().__init__(kernel.work.task, backend.without_kernels)
         self._kernel, self._outputs = kernel, outputs
+        self.pulled_by: Kernel | None = None  # the kernel that has made the gradients
 
     def value(self, arrays: Sequence[ArrayLike], needs_gradients: tuple[bool, ...]) -> Tensor:
         # The result holds this object, so to hold the result would make a cycle.
@@ -82,6 +83,7 @@ class _Fused(Routed):
         if isinstance(outputs, Refusal):
             return outputs
         assert isinstance(kernel, Kernel)
+        self.pulled_by = kernel
         return Ran(outputs[: len(pull.wanted)], kernel.name, kernel.launches)
 
 

@@ -49,6 +49,15 @@ def _by_formula(call: Routed, task: Task, pull: Pull) -> list[Tensor]:
     return tensors.formula_gradients(call.evaluate, task, *pull)
 
 
+def pulled_back(
+    call: Routed, arrays: list[ArrayLike], needs_gradients: tuple[bool, ...], incoming: Tensor
+) -> list[Tensor | None]:
+    """A gradient, or None, for each of a call's arrays."""
+    pull = Pull(arrays, tensors.wanted_in(needs_gradients), incoming)
+    found = routes.choose("backward", (_by_route,), _by_formula, call, call.task, pull)
+    return tensors.in_place_of(pull.wanted, found, len(arrays))
+
+
 class _Function(torch.autograd.Function):  # type: ignore[misc]
     @staticmethod
     def forward(ctx: Any, call: Routed, *arrays: ArrayLike) -> Tensor:
@@ -58,9 +67,7 @@ class _Function(torch.autograd.Function):  # type: ignore[misc]
 
     @staticmethod
     def backward(ctx: Any, incoming: Tensor) -> tuple[Tensor | None, ...]:
-        pull = Pull(tensors.saved(ctx), tensors.wanted_in(ctx.needs_input_grad[1:]), incoming)
-        found = routes.choose("backward", (_by_route,), _by_formula, ctx.call, ctx.call.task, pull)
-        return None, *tensors.in_place_of(pull.wanted, found, len(pull.arrays))
+        return None, *pulled_back(ctx.call, tensors.saved(ctx), ctx.needs_input_grad[1:], incoming)
 
 
 #: From a `Routed` and its arrays to its value.

@@ -5,6 +5,7 @@ import functools
 import os
 import struct
 from array import array
+from collections.abc import Iterable
 from typing import Any
 
 from nanproof._core.routes import Refusal
@@ -43,7 +44,7 @@ class Executable:
         self._pack = struct.Struct("".join(codes) + "q" * len(plan.outputs)).pack
         self._address, self._drive = self.script.buffer_info()[0], _DRIVER_TYPE(driver())
 
-    def run(self, buffers: list[int | float], thread_limit: int = 1, pool: int = 0) -> None:
+    def run(self, buffers: Iterable[float], thread_limit: int = 1, pool: int = 0) -> None:
         """`buffers` gives each buffer's address, or its value if it is a number."""
         self._drive(self._address, self._pack(*buffers), thread_limit, pool)
 
