@@ -95,7 +95,9 @@ def test_a_repeat_has_second_derivatives_and_survives_hooks_and_inference_tensor
         with context:
             value = softmax(x).square().sum()
         (slope,) = torch.autograd.grad(value, x, create_graph=True, retain_graph=True)
-        return torch.autograd.grad(value, x, retain_graph=True), torch.autograd.grad(slope.norm(), x)
+        return torch.autograd.grad(value, x, retain_graph=True), torch.autograd.grad(
+            slope.norm(), x
+        )
 
     transposing = torch.autograd.graph.saved_tensors_hooks(
         lambda t: t.detach().t().contiguous(), lambda t: t.t()

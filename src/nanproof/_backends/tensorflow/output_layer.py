@@ -16,6 +16,7 @@ from nanproof._core.backend import Backend
 from nanproof._core.op import Task
 from nanproof._core.routes import Outcome, Ran, Refusal, note, suspended
 from nanproof._core.typing import ArrayLike, Tensor
+from nanproof._formulas.guards import masked
 from nanproof._formulas.projection import (
     EMPTY,
     ROW_FIELDS,
@@ -52,7 +53,10 @@ class _Chunks:
         self._moving = [getattr(layer, name) for name in self._names]
 
     def _loop(self, step: Callable[..., list[Tensor]], sums: list[Tensor]) -> list[Tensor]:
-        """Fold `step(rows, chunk, products, *sums)` over the chunks."""
+        """Fold `step(rows, is_new, chunk, products, *sums)` over the chunks.
+
+        The last chunk is filled up with copies of a row, for which `is_new` is false.
+        """
         layer = Layer(*(x if x is None else tf.stop_gradient(x) for x in self._layer))
         total = self._backend.sizes(layer.hidden)[0]
         size = self._settings.rows_in_a_chunk(*layer.weight.shape)
@@ -64,10 +68,8 @@ class _Chunks:
         def body(start: Tensor, sums: list[Tensor]) -> tuple[Tensor, list[Tensor]]:
             places = start + tf.range(size)
             rows = tf.gather(order, tf.minimum(places, count - 1))
-            chunk = layer.with_rows(lambda x: tf.gather(x, rows))
-            chunk = chunk._replace(counts=(places < count)[:, None])
-            products = tf.matmul(chunk.hidden, chunk.weight, transpose_b=True)
-            found = step(rows[:, None], chunk, products, *sums)
+            chunk = layer._replace(counts=None).with_rows(lambda x: tf.gather(x, rows))
+            found = step(rows[:, None], (places < count)[:, None], chunk, _products(chunk), *sums)
             pairs = zip(found, sums, strict=True)
             return start + size, [tf.ensure_shape(new, old.shape) for new, old in pairs]
 
@@ -80,9 +82,11 @@ class _Chunks:
         return list(tf.while_loop(lambda start, _: start < count, body, state, None, 1)[1])
 
     def value(self) -> Tensor:
-        def step(rows: Tensor, chunk: Layer, products: Tensor, scores: Tensor) -> list[Tensor]:
+        def step(
+            rows: Tensor, _: Tensor, chunk: Layer, products: Tensor, scores: Tensor
+        ) -> list[Tensor]:
             found = self._score(self._backend, products, chunk, self._settings)
-            return [tf.tensor_scatter_nd_add(scores, rows, found)]
+            return [tf.tensor_scatter_nd_update(scores, rows, found)]
 
         shares = self._layer.shares
         if shares is None or internals.MISSING or not internals.is_on_a_tape(self._moving):
@@ -102,7 +106,9 @@ class _Chunks:
         backend, names = self._backend, self._names[2:]
         weight = tf.stop_gradient(live_weight(backend, self._layer))
 
-        def step(rows: Tensor, chunk: Layer, products: Tensor, *sums: Tensor) -> list[Tensor]:
+        def step(
+            rows: Tensor, is_new: Tensor, chunk: Layer, products: Tensor, *sums: Tensor
+        ) -> list[Tensor]:
             scores = []
 
             def score(products: Tensor, *others: Tensor) -> list[Tensor]:
@@ -111,9 +117,11 @@ class _Chunks:
                 return scores
 
             sources = [products, *(getattr(chunk, name) for name in names)]
-            slopes, *others = _pull_back(score, sources, [tf.gather(seeds, rows[:, 0])])
+            own_seeds = masked(backend, tf.gather(seeds, rows[:, 0]), is_new)
+            slopes, *others = _pull_back(score, sources, [own_seeds])
             of_weight = tf.matmul(slopes, chunk.hidden, transpose_a=True)
-            parts = [tf.stop_gradient(scores[0]), tf.matmul(slopes, weight), of_weight, *others]
+            found = masked(backend, tf.stop_gradient(scores[0]), is_new)
+            parts = [found, tf.matmul(slopes, weight), of_weight, *others]
             by_row = [True, *(name in ROW_FIELDS for name in self._names)]
             return [
                 tf.tensor_scatter_nd_add(total, rows, part) if is_by_row else total + part
@@ -153,6 +161,13 @@ class _Chunks:
                 return [self._task.op.formula(self._backend, *layer, self._settings)]
 
         return _pull_back(formula, arrays[:-1], arrays[-1:])
+
+
+def _products(chunk: Layer) -> Tensor:
+    if internals.is_under_xla():
+        return tf.matmul(chunk.hidden, chunk.weight, transpose_b=True)
+    # TensorFlow's own product is twice as fast with the large operand first.
+    return tf.transpose(tf.matmul(chunk.weight, chunk.hidden, transpose_b=True))
 
 
 def _pull_back(

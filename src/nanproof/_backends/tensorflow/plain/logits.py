@@ -36,15 +36,18 @@ class _Rows:
             x = masked(mask, x, -math.inf)
         self.peak = row_max(x)
         self.empty = tf.equal(self.peak, -math.inf)
-        origin = masked(~self.empty, self.peak)
-        self.shifted = x - origin
+        self.logits, self._origin = x, masked(~self.empty, self.peak)
         if temperature is not None:
-            steps.require(steps.is_moderate(temperature) & (tf.abs(origin) < steps.high))
-            self.shifted = self.shifted / temperature
+            steps.require(steps.is_moderate(temperature) & (tf.abs(self._origin) < steps.high))
+        self.shifted = self.shift(x)
         self.weight = tf.exp(self.shifted)
         self.total = row_sum(self.weight) + tf.cast(self.empty, x.dtype)
         steps.require(tf.math.is_finite(self.total))
         self.confident = (self.total < _CONFIDENT) & ~self.empty
+
+    def shift(self, x: Tensor) -> Tensor:
+        gap = x - self._origin
+        return gap if self._temperature is None else gap / self._temperature
 
     def rest(self, matters: Tensor = True) -> Tensor:
         """The total less 1, with all its digits in the rows where that `matters`."""
@@ -137,11 +140,20 @@ def entropy_from_logits(steps: Steps, x: Tensor, mask: Option, temperature: Opti
     )
 
 
+def _with_entry(x: Tensor, index: Tensor, number: Tensor) -> Tensor:
+    """`x`, with one entry of each row replaced."""
+    index = tf.cast(index, tf.int64)
+    if internals.is_under_xla() or not x.shape[1]:
+        return tf.where(OPERATIONS.one_at(index, x), number, x)
+    places = tf.stack([tf.range(tf.shape(x, tf.int64)[0]), index[:, 0]], -1)
+    return tf.tensor_scatter_nd_update(x, places, number[:, 0])
+
+
 def nll_of_class(
     steps: Steps, x: Tensor, mask: Option, temperature: Option, index: Tensor, counts: Tensor
 ) -> Plain:
     rows = _Rows(steps, x, mask, temperature)
-    shifted = OPERATIONS.pick(rows.shifted, index)
+    shifted = rows.shift(OPERATIONS.pick(rows.logits, index))  # so that `exp` can work in place
     at_top = tf.equal(shifted, 0)
     rest = rows.rest(at_top & counts)
     steps.require(tf.math.is_finite(shifted) | ~counts)
@@ -149,8 +161,7 @@ def nll_of_class(
     def gradients(g: Tensor) -> list[Option]:
         share = rows.share(masked(counts, g))
         at_target = share * tf.where(at_top, -rest, tf.exp(shifted) - rows.total)
-        is_target = OPERATIONS.one_at(tf.cast(index, tf.int64), x)
-        return rows.gradients(tf.where(is_target, at_target, rows.weight * share))
+        return rows.gradients(_with_entry(rows.weight * share, index, at_target))
 
     return Plain(masked(counts, tf.math.log1p(rest) - shifted, math.inf), gradients)
 
