@@ -19,8 +19,8 @@ class Totals(NamedTuple):
     """What the forward pass finds of each row."""
 
     peak: Tensor
-    top: Tensor  # where the peak first stands
-    rest: Tensor  # the sum of the other weights; NaN in a NaN row
+    top: Tensor  # where the peak first stands; for a loss, the target
+    rest: Tensor  # the sum of the weights, less 1; NaN in a NaN row
     mean: Tensor | None = None  # of the shifted logits
 
 
@@ -49,7 +49,7 @@ class LeanForm:
     def _shifted(self, room: Tensor | None = None) -> Tensor:
         """`(logits - peak) / temperature`, in `room` if that can hold it. A NaN row gives zeros."""
         x = self._logits if self._mask is None else self._logits.where(self._mask, -inf)
-        self._peak, self._top = (self._totals or x.max(-1, keepdim=True))[:2]
+        self._peak, self._top = (self._totals or self._find_peak(x))[:2]
         self._peak = self._peak.to(self._wide)
         # For its gradient, an overflowed row stays as it is, so that only `-inf` is dead in it.
         unshifted = self._peak.isinf() if self._totals else self._peak == -inf
@@ -62,6 +62,10 @@ class LeanForm:
         gap = self._torch.mul(x, before, out=room).sub_(origin * before)
         divisor = (self._temperature.masked_fill(self._cold, 0) * before).masked_fill_(unshifted, 1)
         return gap.div_(divisor).nan_to_num_(0, inf, -inf)
+
+    def _find_peak(self, x: Tensor) -> tuple[Tensor, Tensor]:
+        peak, top = x.max(-1, keepdim=True)
+        return peak, top
 
     def _without_top(self, terms: Tensor) -> tuple[Tensor, Tensor]:
         """Each row's term at the top, and the sum of the others."""
@@ -77,28 +81,39 @@ class LeanForm:
         rest = self._without_top(weights)[1].masked_fill_(spoilt, math.nan)
         return Totals(self._peak, self._top, rest)
 
-    def _write(self, result: Tensor, out: Tensor, masked: float) -> None:
+    def _write(self, result: Tensor, out: Tensor, masked: float | None = None) -> None:
         """Excluded entries keep their value even in a NaN row."""
-        if self._mask is not None:
+        if self._mask is not None and masked is not None:
             result.masked_fill_(~self._mask, masked)
         if result is not out:
             out.copy_(result)
 
-    def _still(self, shifted: Tensor, stopped: Tensor | None = None) -> Tensor:
-        """True at the dead classes, and throughout the rows that pass no gradient."""
-        frozen = (
-            self._peak.isinf() if self._temperature is None else self._peak.isinf() | self._cold
-        )
-        frozen = frozen & ~self._rest.isnan()
-        frozen = frozen if stopped is None else frozen | stopped
-        return shifted <= self._torch.full_like(self._peak, -inf).masked_fill_(frozen, inf)
+    def _frozen(self) -> Tensor:
+        """True in the rows that pass no gradient."""
+        frozen = self._peak.isinf()
+        frozen = frozen if self._temperature is None else frozen | self._cold
+        return frozen & ~self._rest.isnan()
+
+    def _still(self, shifted: Tensor) -> Tensor:
+        """True at the dead classes, and throughout the frozen rows."""
+        return shifted <= self._torch.full_like(self._peak, -inf).masked_fill_(self._frozen(), inf)
+
+    def _weights_times(self, shifted: Tensor, factor: Tensor, still: Tensor) -> Tensor:
+        """In place, with 0 at the dead classes and in the rows that are `still`.
+
+        A selection is slow. So a row is sent to an infinity, where a dead class alone turns NaN,
+        and one pass then swaps the two.
+        """
+        is_loud = ~factor.isfinite()
+        offset = self._torch.zeros_like(factor).masked_fill_(is_loud, inf).masked_fill_(still, -inf)
+        weights = shifted.add_(offset).nan_to_num_(-inf, math.nan, -inf).exp_()
+        return weights.mul_(factor.masked_fill(is_loud | still, 1))
 
     def _finish(self, of_shifted: Tensor, still: Tensor, out: Tensor) -> None:
         if self._temperature is not None:
             of_shifted.div_(self._temperature)
         of_shifted.masked_fill_(still, 0)
-        if of_shifted is not out:
-            out.copy_(of_shifted)
+        self._write(of_shifted, out)
 
     @functools.cached_property
     def _rest(self) -> Tensor:
@@ -161,8 +176,8 @@ class LogSumExp(LeanForm):
     def gradient(self, incoming: Tensor, out: Tensor) -> None:
         shifted = self._shifted(out)
         value = self._peak + self._rest.log1p()
-        still = self._still(shifted, value.abs() >= HALF_OVERFLOW.get(self._dtype, inf))
-        self._finish(shifted.exp_().mul_(incoming / (1 + self._rest)), still, out)
+        still = self._frozen() | (value.abs() >= HALF_OVERFLOW.get(self._dtype, inf))
+        self._write(self._weights_times(shifted, incoming / (1 + self._rest), still), out)
 
 
 class Entropy(LeanForm):
@@ -187,20 +202,30 @@ class Entropy(LeanForm):
 class NllOfClass(LeanForm):
     strict = True
 
+    def _find_peak(self, x: Tensor) -> tuple[Tensor, Tensor]:
+        """A loss is small only where the target is the top, so that serves, and needs no search."""
+        return x.amax(-1, keepdim=True), self._options[1].long().expand(*x.shape[:-1], 1)
+
     def _nll(self, at_target: Tensor, rest: Tensor) -> Tensor:
         return (rest.log1p() - at_target).masked_fill_(~self._options[2], inf)
 
     def value(self, out: Tensor) -> Totals:
         shifted = self._shifted()
-        at_target = shifted.gather(-1, self._options[1].long())
+        at_target = shifted.gather(-1, self._top)
         totals = self._add_up(shifted.exp_())
-        out.copy_(self._nll(at_target, totals.rest))
+        rest = totals.rest.add_(at_target.expm1()).clamp_(min=0)
+        out.copy_(self._nll(at_target, rest))
         return totals
 
     def gradient(self, incoming: Tensor, out: Tensor) -> None:
-        shifted, index, total = self._shifted(out), self._options[1].long(), 1 + self._rest
-        at_target = shifted.gather(-1, index)
-        still = self._still(shifted, self._nll(at_target, self._rest).isinf())
-        own = (-self._rest / total).where(index == self._top, at_target.exp() / total - 1)
-        of_shifted = shifted.exp_().mul_(incoming / total).scatter_(-1, index, own * incoming)
-        self._finish(of_shifted, still, out)
+        shifted, total = self._shifted(out), 1 + self._rest
+        at_target = shifted.gather(-1, self._top)
+        still = self._frozen() | self._nll(at_target, self._rest).isinf()
+        own = (-self._rest / total).where(at_target == 0, at_target.exp() / total - 1) * incoming
+        of_shifted = self._weights_times(shifted, incoming / total, still)
+        of_shifted.scatter_(-1, self._top, own.masked_fill_(still | (at_target == -inf), 0))
+        if self._temperature is not None:
+            of_shifted.div_(
+                self._temperature.masked_fill(self._cold | self._temperature.isnan(), 1)
+            )
+        self._write(of_shifted, out)
