@@ -1,4 +1,4 @@
-"""The lean graphs: constants, saving and loading, and their size."""
+"""Graphs: ordinary rows first, constants, saving and loading, and their size."""
 
 import logging
 
@@ -71,7 +71,7 @@ def test_a_saved_model_keeps_two_derivatives_and_saves_again(name, saved, tmp_pa
     assert "custom gradient" not in caplog.text
 
 
-def test_a_lean_graph_that_lost_its_gradient_raises(python, tmp_path):
+def test_a_graph_that_lost_its_gradient_raises(python, tmp_path):
     model = tf.Module()
     model.f = tf.function(lambda x: nf.log_softmax(x), autograph=False).get_concrete_function(SPEC)
     assert_allclose(reloaded(model, tmp_path, False).f(X), tf.nn.log_softmax(X), 1e-12)

@@ -218,7 +218,7 @@ def test_the_portable_route_gives_what_the_formula_does(name, seed, monkeypatch)
         "weight_entropy",
     ],
 )
-def test_lean_graphs_give_what_the_formula_does(name, seed, taken):
+def test_plain_steps_in_graphs_give_what_the_formula_does(name, seed, taken):
     fw, case = FRAMEWORKS["tensorflow"](), Case(name, seed)
     case.floats.pop("weights", None)
     found = case.results(fw, lambda step: fw.module.function(step, autograph=False))

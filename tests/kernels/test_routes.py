@@ -81,7 +81,7 @@ def test_torch_compile_runs_kernels(name, monkeypatch):
         "weight_entropy",
     ],
 )
-def test_tensorflow_graphs_are_lean(name, taken):
+def test_tensorflow_graphs_take_plain_steps_first(name, taken):
     pytest.importorskip("tensorflow")
     for call in suite_calls(name).values():
         if "weights" not in call.arrays:

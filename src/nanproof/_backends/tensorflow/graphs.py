@@ -72,8 +72,11 @@ class _Rows:
     def __init__(self, op: Op, arguments: Sequence[Any]) -> None:
         arrays = [a for a in arguments if tf.is_tensor(a)]
         shape = functools.reduce(tf.broadcast_static_shape, (a.shape for a in arrays))
-        sizes = functools.reduce(tf.broadcast_dynamic_shape, map(tf.shape, arrays))
-        *self._batch, self._length = (sizes[i] if n is None else n for i, n in enumerate(shape))
+        sizes = shape.as_list()
+        if None in sizes:
+            late = functools.reduce(tf.broadcast_dynamic_shape, map(tf.shape, arrays))
+            sizes = [late[i] if n is None else n for i, n in enumerate(sizes)]
+        *self._batch, self._length = sizes
         self._count = functools.reduce(lambda a, b: a * b, self._batch, 1)
         # A scalar becomes one number a row, which has a gradient in each. Integer ones stay.
         self.arguments = [
@@ -86,10 +89,16 @@ class _Rows:
     def _as_rows(self, array: Tensor, *, whole: bool) -> Tensor:
         own = OPERATIONS.length(array) if array.shape.rank else 1
         length = self._length if whole else own
-        return tf.reshape(tf.broadcast_to(array, [*self._batch, length]), [self._count, length])
+        array = _shaped(tf.broadcast_to, array, [*self._batch, length])
+        return _shaped(tf.reshape, array, [self._count, length])
 
     def restored(self, value: Tensor) -> Tensor:
-        return tf.reshape(value, [*self._batch, OPERATIONS.length(value)])
+        return _shaped(tf.reshape, value, [*self._batch, OPERATIONS.length(value)])
+
+
+def _shaped(change: Callable[..., Tensor], array: Tensor, sizes: list[Any]) -> Tensor:
+    is_so = not any(map(tf.is_tensor, sizes)) and array.shape == sizes
+    return array if is_so else change(array, sizes)
 
 
 class _Mended:
@@ -99,7 +108,7 @@ class _Mended:
         self._arguments, self._steps, self._plain = rows.arguments, steps, plain
         self._formula = functools.partial(op.formula, OPERATIONS)
         self._moving = [i for i, a in enumerate(rows.arguments) if is_float(a)]
-        self._ordinary, self._length = steps.ordinary, tf.shape(rows.arguments[0])[1]
+        self._ordinary, self._block = steps.ordinary, _rows_in_a_turn(rows.arguments[0])
 
     def value(self) -> Tensor:
         (value,) = self._redone(
@@ -145,13 +154,10 @@ class _Mended:
 
         XLA needs fixed shapes, so each turn takes as many rows, and repeats one if it has too few.
         """
-        arguments, count = [_constant(a) for a in arguments], tf.shape(ordinary)[0]
-        block = tf.maximum(_LEAST_ENTRIES // tf.maximum(self._length, 1), count // _MOST_TURNS + 1)
-        block = tf.minimum(block, count)
-        block = block if (known := tf.get_static_value(block)) is None else int(known)
+        arguments = [_constant(a) for a in arguments]
 
         def turn(pending: Tensor, *so_far: Tensor) -> list[Tensor]:
-            is_pending, rows = tf.math.top_k(pending, block)
+            is_pending, rows = tf.math.top_k(pending, self._block)
             rows = tf.where(is_pending > 0, rows, rows[:1])
             taken = [
                 tf.gather(a, rows) if tf.is_tensor(a) and a.shape.rank else a for a in arguments
@@ -164,11 +170,17 @@ class _Mended:
             ]
 
         # TensorFlow's optimiser would turn `~(a < b)` into `a >= b`, which passes over NaN.
-        pending = 1 - tf.cast(ordinary[:, 0], tf.float32)
+        pending = 1 - tf.cast(tf.squeeze(ordinary, 1), tf.float32)
         _, *right = tf.while_loop(
             lambda pending, *_: tf.reduce_any(pending > 0), turn, [pending, *results]
         )
         return list(right)
+
+
+def _rows_in_a_turn(rows: Tensor) -> Any:
+    count, length = OPERATIONS.sizes(rows)
+    larger, smaller = (max, min) if rows.shape.is_fully_defined() else (tf.maximum, tf.minimum)
+    return smaller(larger(_LEAST_ENTRIES // larger(length, 1), count // _MOST_TURNS + 1), count)
 
 
 def _summed_like(gradient: Tensor, array: Tensor) -> Tensor:

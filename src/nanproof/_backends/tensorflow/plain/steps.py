@@ -7,6 +7,7 @@ from typing import NamedTuple, TypeAlias
 import tensorflow as tf
 
 from nanproof._backends.tensorflow import internals
+from nanproof._backends.tensorflow.operations import OPERATIONS
 from nanproof._core.dtypes import SMALLEST_NORMAL
 from nanproof._core.typing import Tensor
 
@@ -69,7 +70,8 @@ class Steps:
 
     def __init__(self, first: Tensor) -> None:
         self.dtype: str = first.dtype.name
-        self.ordinary = tf.fill([tf.shape(first)[0], 1], tf.shape(first)[1] > 0)
+        count, length = OPERATIONS.sizes(first)
+        self.ordinary = tf.fill([count, 1], length > 0)
         self.low = math.sqrt(SMALLEST_NORMAL[self.dtype])
         self.high = 1 / self.low
 
