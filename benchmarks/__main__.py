@@ -17,7 +17,10 @@ from benchmarks.frameworks import Framework
 
 FRAMEWORKS = {"numpy": "scipy", "torch": "torch", "jax": "jax", "tensorflow": "tensorflow"}
 SECTIONS = {
-    "cpu": ("functions", "shapes", "others", "penalty", "portable", "scaling", "startup", "ties"),
+    "cpu": (
+        *("functions", "shapes", "others", "unusual", "penalty"),
+        *("edges", "portable", "scaling", "startup", "ties"),
+    ),
     "cuda": ("check", "functions", "shapes"),
 }
 
@@ -132,12 +135,18 @@ def main() -> None:
     if "others" in sections:
         results = (r for way in ways for r in timer.run(way, COMMON[:1], inputs.OTHERS))
         show("log_softmax on other inputs: peer's time over ours", report.one_function, results)
+    graphs = [way for way in ways if way.name in GRAPHS]
+    for name in LEAN[1:] if "unusual" in sections else ():
+        results = (r for way in graphs for r in timer.run(way, [(name, True)], inputs.UNUSUAL))
+        show(f"{name} with its gradient, on unusual rows", report.one_function, results)
     if "penalty" in sections:
-        graphs = [way for way in ways if way.name in GRAPHS]
         results = (
             r for way in graphs for r in timer.run(way, [("weight_entropy", True)], inputs.WEIGHTS)
         )
         show("The entropy penalty with its gradient, in graphs", report.one_function, results)
+    if "edges" in sections and torch:
+        subjects = [(name, True) for name in SUBJECTS if name.startswith("segment")]
+        show("A million edges", report.each_input, timer.run(torch, subjects, inputs.EDGES[:1]))
     if "portable" in sections and torch:
         portable(timer, torch)
     if "scaling" in sections and torch:

@@ -11,10 +11,12 @@ class Input(NamedTuple):
     dtype: str = "float32"
     axis: int = -1
     masked: bool = False
+    bad_row: bool = False  # one row of the logits holds a NaN
 
     def __str__(self) -> str:
         notes = [" x ".join(map(str, self.shape))]
         notes += [f"axis {self.axis}"] * (self.axis != -1) + ["half masked"] * self.masked
+        notes += ["one bad row"] * self.bad_row
         return ", ".join(notes + [self.dtype] * (self.dtype != "float32"))
 
 
@@ -41,6 +43,9 @@ OTHERS = [
     Input((4096, 1024), "bfloat16"),
     Input((4096, 1024), "float64"),
 ]
+
+#: What a graph's plain steps have to notice.
+UNUSUAL = [Input((4096, 1024), masked=True), Input((4096, 1024), bad_row=True)]
 
 #: The kernels of two layers.
 WEIGHTS = [Input((256, 256)), Input((2048, 2048))]
@@ -79,7 +84,10 @@ class Data:
         return weights / weights.sum(self._case.axis, keepdims=True)
 
     def _logits(self) -> np.ndarray:
-        return 3 * self._normal(0)
+        logits = 3 * self._normal(0)
+        if self._case.bad_row:
+            logits.flat[0] = np.nan
+        return logits
 
     def _other_logits(self) -> np.ndarray:
         return 3 * self._normal(1)

@@ -1,13 +1,15 @@
 """Graphs: ordinary rows first, constants, saving and loading, and their size."""
 
 import logging
+import math
 
 import numpy as np
 import pytest
-from numpy.testing import assert_allclose
+from numpy.testing import assert_allclose, assert_array_equal
 
 import nanproof as nf
 from frameworks import normal
+from nanproof._functions import vectors
 
 tf = pytest.importorskip("tensorflow")
 
@@ -116,6 +118,75 @@ def test_the_default_penalty_takes_at_most_150_nodes():
         traced = tf.function(step, autograph=False, jit_compile=compiled)
         graph = traced.get_concrete_function(tf.TensorSpec([256, 256])).graph
         assert len(graph.get_operations()) <= 150
+
+
+def value_and_gradient(function, x):
+    with tf.GradientTape() as tape:
+        tape.watch(x)
+        value = function(x)
+    return value, tape.gradient(value, x, tf.ones_like(value))
+
+
+@pytest.mark.parametrize("xla", [False, True])
+def test_only_unusual_rows_reach_the_formula_however_many_there_are(xla, monkeypatch):
+    """The formula is made to give -1, so that its rows show. A turn of the loop takes 64 rows."""
+    x = normal(300, 1024)
+    huge = np.random.default_rng(0).random(300) < 0.5
+    mixed = np.where(huge[:, None], np.float32(1e30), np.float32(1)) * x
+
+    def traced():
+        step = tf.function(value_and_gradient, autograph=False, jit_compile=xla)
+        return lambda x: step(nf.norm, tf.constant(x))
+
+    lengths, slopes = traced()(mixed)
+    assert_allclose(lengths, np.linalg.norm(mixed.astype(float), axis=-1), 1e-6)
+    assert_allclose(slopes, x / np.linalg.norm(x, axis=-1, keepdims=True), 1e-5, 1e-7)
+    marker = lambda backend, x, *_: 0 * x[:, :1] - 1  # noqa: E731
+    monkeypatch.setattr(vectors._length, "formula", marker)
+    marked = traced()
+    assert_array_equal(marked(mixed)[0] == -1, huge)
+    assert not np.any(marked(x)[0] == -1)
+
+
+def test_a_jacobian_and_a_vectorized_map_go_through_the_loop():
+    x = tf.constant([[3.0, 4.0], [3e30, 4e30], [0.0, 0.0]])
+
+    @tf.function(autograph=False)
+    def both(x):
+        with tf.GradientTape() as tape:
+            tape.watch(x)
+            value = nf.norm(x, keepdims=True)
+        return tape.batch_jacobian(value, x), tf.vectorized_map(nf.norm, x)
+
+    jacobian, lengths = both(x)
+    assert_allclose(jacobian[:, 0], [[0.6, 0.8], [0.6, 0.8], [0, 0]], 1e-6)
+    assert_allclose(lengths, [5, 5e30, 0], 1e-6)
+
+
+@pytest.fixture
+def check_numerics():
+    tf.debugging.enable_check_numerics()
+    yield
+    tf.debugging.disable_check_numerics()
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda x: nf.softmax(x, where=x > 0),
+        lambda x: nf.cross_entropy(x, LABELS, label_smoothing=0.1),
+        lambda x: nf.linear_cross_entropy(x, x, [0, 1], sample_weight=[1.0, 2.0]),
+        nf.std,
+    ],
+    ids=["softmax", "cross_entropy", "linear_cross_entropy", "std"],
+)
+def test_check_numerics_passes_ordinary_input_and_sees_a_bad_result(function, check_numerics):
+    step = tf.function(lambda x: value_and_gradient(function, x), autograph=False)
+    assert all(np.isfinite(part).all() for part in step(X))
+    tf.debugging.disable_check_numerics()
+    overflowed = tf.constant(np.where(np.eye(2, 3), math.inf, X))
+    with pytest.raises(tf.errors.InvalidArgumentError, match="Detected Infinity or NaN"):
+        step(overflowed)
 
 
 def test_shape_gives_a_tensor_for_a_size_that_is_unknown():

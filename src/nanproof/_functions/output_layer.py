@@ -284,7 +284,7 @@ class _LayerCall:
         wanted = ~ignored if weights is None else ~ignored & xp.not_equal(weights, 0.0)
         invalid, counts = wanted & ~sound, wanted & sound
         if weights is not None:
-            counts = counts & (weights > 0) & (weights < math.inf)
+            counts = counts & (weights > 0) & xp.isfinite(weights)
         fault = Fault(name, labels.rule(self._classes), invalid, shown)
         index = checked(backend, index, lambda: backend.truth(xp.any(invalid)), lambda: [fault])
         self._invalid = invalid[..., None]

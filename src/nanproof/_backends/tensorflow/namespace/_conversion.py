@@ -8,6 +8,7 @@ from typing import Any, TypeAlias
 import numpy as np
 import tensorflow as tf
 
+from nanproof._backends.tensorflow import internals
 from nanproof._backends.tensorflow.namespace._dtypes import (
     DEFAULTS,
     HALVES,
@@ -99,6 +100,10 @@ def _beside(tensor: Tensor, value: ArrayLike) -> tuple[Tensor, Tensor]:
     if type(value) not in DEFAULTS:
         return tensor, tf.convert_to_tensor(value, dtype)
     common = with_scalar(dtype, value)
+    if type(value) is float and not math.isfinite(value) and internals.has_op_callbacks():
+        # A bound or a fill is no fault. `check_numerics` still sees any result that it reaches.
+        with internals.without_op_callbacks():
+            return _beside(tensor, value)
     # TensorFlow caches Python's scalars by equality, under which -0.0 is 0.0.
     if type(value) is float and dtype.is_floating and (value or math.copysign(1, value) > 0):
         return tensor, tf.convert_to_tensor(value, dtype)
