@@ -13,6 +13,7 @@ torch = pytest.importorskip("torch")
 
 from torch.nn import functional  # noqa: E402
 from torch.testing import assert_close  # noqa: E402
+from torch.utils.checkpoint import checkpoint  # noqa: E402
 
 from nanproof._backends.torch import kernels, repeats  # noqa: E402
 
@@ -124,3 +125,13 @@ def test_functions_keep_their_signatures_and_do_not_share_a_limit_on_compiling()
     x = leaf()
     for function in [getattr(nf, name) for name in names.split()]:
         assert_close(torch.compile(function, backend="eager", fullgraph=True)(x), function(x))
+
+
+def test_a_checkpoint_gets_the_same_tensors_from_a_repeat_whose_loss_is_nan():
+    x, y, labels = leaf(), leaf(1), torch.tensor([0, 1, 2, 3])
+
+    def losses(x, y):
+        return nf.cross_entropy(x * math.nan, labels), y.sin()
+
+    _, sines = checkpoint(losses, x, y, use_reentrant=False)
+    assert_close(torch.autograd.grad(sines.sum(), y)[0], y.cos())

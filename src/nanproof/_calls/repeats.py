@@ -23,25 +23,23 @@ def repeatable(function: _Function, *, is_loss: bool = False) -> _Function:
 
     def call(*args: Any, **options: Any) -> Any:
         torch = sys.modules.get("torch")
-        if (
-            not (args and torch and isinstance(args[0], torch.Tensor))
-            or torch.compiler.is_compiling()
-        ):
+        is_torchs = torch and args and isinstance(args[0], torch.Tensor)
+        if not (torch and is_torchs) or torch.compiler.is_compiling():
             return function(*args, **options)
         if is_loss and options.get("class_weight") is not None:  # a bad one may leave no NaN
             return function(*args, **options)
         repeats, arguments = _of_torch(), (*args, *options.values())
         key = repeats.signature((function, *options), arguments)
         repeat = repeats.known.get(key, False)
-        if repeat:
-            result = repeat.run(arguments)
-            if result is not None and not (
-                is_loss and may_wait() and repeat.backend.has_nan(result)
-            ):
-                return result
-        elif repeat is False and key is not None:
+        if repeat is False and key is not None:
             return repeats.learn(key, arguments, lambda: function(*args, **options))
-        return function(*args, **options)
+        result = repeat.run(arguments) if repeat else None
+        if result is None:
+            return function(*args, **options)
+        if is_loss and may_wait() and repeat.backend.has_nan(result):
+            with torch.no_grad():  # a checkpoint counts the tensors that are saved
+                function(*args, **options)  # which raises, if a bad value is the cause
+        return result
 
     # torch.compile keeps, and limits, its compilations by code object.
     call.__code__ = call.__code__.replace()

@@ -102,7 +102,7 @@ def nan_to_num(
     return result
 
 
-@op("elementwise")
+@op("elementwise", plain_form="elementwise.nan_to_num")
 def _nan_to_num(backend: Backend, x: Array, nan: Array, posinf: Array, neginf: Array) -> Array:
     xp = backend.xp
     finite = xp.where(xp.equal(x, math.inf), posinf, xp.where(xp.equal(x, -math.inf), neginf, x))

@@ -90,7 +90,7 @@ def _repeat_of(step: Step, arguments: Sequence[ArrayLike]) -> "Repeat | None":
             if len(found) != 1:  # it is a copy, or one tensor was passed twice
                 return None
             sources += found
-    if len(sources) != len(given):  # a tensor's values may have been read instead
+    if {i for _, i, _ in sources} != {i for i, _ in given}:  # its values were read instead
         return None
     return Repeat(backend, kernel, [None if isinstance(x, _Tensor) else x for x in arrays], sources)
 

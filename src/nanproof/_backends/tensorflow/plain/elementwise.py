@@ -31,6 +31,11 @@ def replace_nan(steps: Steps, x: Tensor, value: Tensor) -> Plain:
     )
 
 
+def nan_to_num(steps: Steps, x: Tensor, nan: Tensor, posinf: Tensor, neginf: Tensor) -> Plain:
+    value, gradients = replace_nan(steps, x, nan)
+    return Plain(value, lambda g: [*gradients(g), tf.zeros_like(posinf), tf.zeros_like(neginf)])
+
+
 def first_kept(steps: Steps, x: Tensor, keep: Tensor, default: Tensor) -> Plain:
     x, keep = x[:, :_FIRST_FEW], keep[:, :_FIRST_FEW]
     steps.require(tf.reduce_any(keep, -1, keepdims=True))
