@@ -10,7 +10,7 @@ import pytest
 
 import nanproof as nf
 from nanproof._core import routes
-from nanproof._diagnosis.cures import Cure
+from nanproof._diagnosis.reporting.cures import Cure
 
 torch = pytest.importorskip("torch")
 F = torch.nn.functional

@@ -217,16 +217,23 @@ class Arguments:
                 return None
             return check_number("temperature", given, 0, LARGEST[self.working])
         temperature = self.floats("temperature")
-        own = self.backend.shape(temperature)
-        if own and shape is not None:
-            rank = len(shape)
-            wanted = tuple(1 if i - rank in (axes or ()) else n for i, n in enumerate(shape))
-            if len(own) != rank or not _broadcasts_to(own, wanted):
-                raise ValueError(
-                    f"`temperature` has shape {own}; it must be a scalar, or have the input's "
-                    f"rank and size 1 along `axis`, such as {wanted}."
-                )
+        check_one_a_row("temperature", self.backend.shape(temperature), shape, axes)
         return temperature
+
+
+def check_one_a_row(
+    name: str, own: Shape | None, shape: Shape | None, axes: tuple[int, ...] | None
+) -> None:
+    """An option must be a scalar, or broadcast to the rows of an input of `shape`."""
+    if not own or shape is None:
+        return
+    rank = len(shape)
+    wanted = tuple(1 if i - rank in (axes or ()) else n for i, n in enumerate(shape))
+    if len(own) != rank or not _broadcasts_to(own, wanted):
+        raise ValueError(
+            f"`{name}` has shape {own}; it must be a scalar, or have the input's rank and size 1 "
+            f"along `axis`, such as {wanted}."
+        )
 
 
 def plain_operands(

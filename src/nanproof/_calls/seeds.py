@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from nanproof._calls.arguments import Arguments, check_integer, same_size
+from nanproof._calls.arguments import Arguments, check_integer, check_one_a_row
 from nanproof._calls.checks import Fault, checked
 from nanproof._core.backend import Backend, is_python_number
 from nanproof._core.dtypes import INTEGERS
@@ -22,17 +22,7 @@ class Rows(NamedTuple):
     axis: int
 
     def check(self, name: str, own: Shape | None) -> None:
-        if not own or self.shape is None:
-            return
-        rank = len(self.shape)
-        wanted = tuple(1 if i - rank == self.axis else n for i, n in enumerate(self.shape))
-        if len(own) != rank or not all(
-            m == 1 or same_size(m, n) for m, n in zip(own, wanted, strict=True)
-        ):
-            raise ValueError(
-                f"`{name}` has shape {own}; it must be a scalar, or have the input's rank and "
-                f"size 1 along `axis`, such as {wanted}."
-            )
+        check_one_a_row(name, own, self.shape, (self.axis,))
 
 
 def check_integers(name: str, dtype: str) -> None:

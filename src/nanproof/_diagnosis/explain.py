@@ -7,13 +7,19 @@ from contextlib import ExitStack
 from contextvars import ContextVar
 from typing import Any
 
-from .call import Call
-from .frameworks import frameworks_of, load
-from .provenance import Provenance
-from .report import Explanation, Findings, Sighting, conclude, conclude_unlocated
-from .runs import run_traced, run_untraced
-from .sites import Site, describe, find_site, stack
-from .tracer import NeedsPlainArguments, Tracer
+from nanproof._diagnosis.reporting.report import (
+    Explanation,
+    Findings,
+    Sighting,
+    conclude,
+    conclude_unlocated,
+)
+from nanproof._diagnosis.running.call import Call
+from nanproof._diagnosis.running.frameworks import frameworks_of, load
+from nanproof._diagnosis.running.runs import run_traced, run_untraced
+from nanproof._diagnosis.running.tracer import NeedsPlainArguments, Tracer
+from nanproof._diagnosis.sites import Site, describe, find_site, stack
+from nanproof._diagnosis.tracking.provenance import Provenance
 
 
 def explain(fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Explanation:

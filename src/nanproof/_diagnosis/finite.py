@@ -3,10 +3,18 @@
 import inspect
 from typing import Any
 
-from .arrays import census, is_donated, is_inexact, is_traced, stored_values, to_numpy, unwrap
-from .contents import Unreadable, contents
-from .readings import are_finite, sizes_of
-from .trees import abridged
+from nanproof._diagnosis.reading.arrays import (
+    census,
+    is_donated,
+    is_inexact,
+    is_traced,
+    stored_values,
+    to_numpy,
+    unwrap,
+)
+from nanproof._diagnosis.reading.contents import Unreadable, contents
+from nanproof._diagnosis.reading.readings import are_finite, sizes_of
+from nanproof._diagnosis.reading.trees import abridged
 
 _LISTED_REFUSALS = 5
 _TRACED = Unreadable("is being traced; call check_finite outside jit, grad and tf.function")

@@ -1,13 +1,12 @@
 """Losses in which each entry is a yes or a no of its own."""
 
 from nanproof._calls import late_shapes, targets
-from nanproof._calls.arguments import Arguments, check_choice, plain_operands, plain_options
+from nanproof._calls.arguments import Arguments, check_choice
 from nanproof._calls.checks import Fault, checked
 from nanproof._calls.repeats import repeatable_loss
 from nanproof._core.backend import Backend
-from nanproof._core.dtypes import working
 from nanproof._core.op import Task, op
-from nanproof._core.typing import Array, ArrayLike, ArrayT, MixedInput, Tensor
+from nanproof._core.typing import Array, ArrayLike, ArrayT, MixedInput
 from nanproof._formulas.focus import focused
 from nanproof._formulas.guards import gated_product, is_bad_weight, stop_where
 from nanproof._formulas.weighting import Counted, mean_of_entries
@@ -65,25 +64,16 @@ def sigmoid_cross_entropy(
     array([0.    , 0.6931])
     """
     check_choice("reduction", reduction, targets.REDUCTIONS)
-    x: Tensor = logits
-    probs: Tensor = target
-    weight = None
     options = {"pos_weight": pos_weight, "focal_gamma": focal_gamma}
-    settings: list[ArrayLike] | None = plain_options(options)
-    if settings and sample_weight is None and (plain := plain_operands([logits, target])):
-        backend, dtype = plain
-    else:
-        given = Arguments(
-            {"logits": logits, "target": target}, sample_weight=sample_weight, **options
-        )
-        backend, dtype = given.backend, given.dtype
-        x = given.checked_when_run(given.floats("logits"), late_shapes.of_binary_loss)
-        probs = given.floats("target")
-        targets.check_fits_loss("target", backend.shape(probs), backend.shape(x))
-        weight = targets.checked_sample_weight(given, backend.shape(x))
-        settings = [given.option(name, backend.shape(x), None) for name in options]
+    given = Arguments({"logits": logits, "target": target}, sample_weight=sample_weight, **options)
+    backend = given.backend
+    x = given.checked_when_run(given.floats("logits"), late_shapes.of_binary_loss)
+    probs = given.floats("target")
+    targets.check_fits_loss("target", backend.shape(probs), backend.shape(x))
+    weight = targets.checked_sample_weight(given, backend.shape(x))
+    settings = [given.option(name, backend.shape(x), None) for name in options]
     task = Task(
-        _sigmoid_cross_entropy, working(dtype), options=(reduction,), scalar=reduction != "none"
+        _sigmoid_cross_entropy, given.working, options=(reduction,), scalar=reduction != "none"
     )
     loss = backend.run(task, [x, probs, weight, *settings])
 

@@ -3,11 +3,10 @@
 import math
 
 from nanproof._calls import late_shapes
-from nanproof._calls.arguments import Arguments, check_flag, check_number, plain_operands
+from nanproof._calls.arguments import Arguments, check_flag, check_number
 from nanproof._calls.repeats import repeatable
 from nanproof._calls.rows import over_rows
 from nanproof._core.backend import Backend
-from nanproof._core.dtypes import working
 from nanproof._core.op import Task, op
 from nanproof._core.series import exp_remainder
 from nanproof._core.typing import Array, ArrayLike, ArrayT, Axis, MixedInput
@@ -269,15 +268,11 @@ def kl_estimate(
     >>> nf.kl_estimate([0.0, np.nan], [-1e-10, -np.inf], where=[True, False])
     array([5.e-21, 0.e+00])
     """
-    arrays: list[ArrayLike] = [log_p, log_q, None]
-    if where is None and (plain := plain_operands(arrays[:2])):
-        backend, dtype = plain
-    else:
-        given = Arguments({"log_p": log_p, "log_q": log_q}, where=where)
-        backend, dtype, arrays = given.backend, given.dtype, given.broadcast("log_p", "log_q")
-        first = given.checked_when_run(arrays[0], late_shapes.of_rows, ())
-        arrays = [first, arrays[1], given.mask(backend.shape(first))]
-    result: ArrayT = backend.finish(backend.run(Task(_kl_estimate, working(dtype)), arrays))
+    given = Arguments({"log_p": log_p, "log_q": log_q}, where=where)
+    backend, (first, second) = given.backend, given.broadcast("log_p", "log_q")
+    first = given.checked_when_run(first, late_shapes.of_rows, ())
+    arrays = [first, second, given.mask(backend.shape(first))]
+    result: ArrayT = backend.finish(backend.run(Task(_kl_estimate, given.working), arrays))
     return result
 
 

@@ -2,29 +2,22 @@
 
 import math
 
-import numpy as np
-
 from nanproof._calls import late_shapes
 from nanproof._calls.arguments import (
     Arguments,
     check_axis,
-    check_integer,
-    check_number,
     plain_operands,
 )
 from nanproof._calls.dispatch import public
-from nanproof._calls.seeds import Rows, check_integers, is_host_array
+from nanproof._calls.filter_options import checked_number, checked_options
 from nanproof._core.backend import Backend, is_python_number
 from nanproof._core.draws import HAS_NAN, filters_in_range
 from nanproof._core.dtypes import FLOATS, SMALLEST_NORMAL, working
-from nanproof._core.host import host_array
 from nanproof._core.op import Task, op
 from nanproof._core.typing import Array, ArrayLike, ArrayT, Input, Tensor
 from nanproof._formulas.categorical import Categorical
 from nanproof._formulas.guards import stop_at_infinity
 from nanproof._kernels.cpu.sampling_plan import plan_last_kept
-
-_MOST_CLASSES = 2**31 - 1
 
 
 @public
@@ -82,7 +75,7 @@ def filter_logits(
     simple = simple and all(value is None or is_python_number(value) for value in filters.values())
     if simple and (plain := plain_operands([x])):
         (backend, dtype), axis = plain, check_axis(axis, plain[0].shape(x))
-        options = [None, None, *[_checked_number(*pair) for pair in filters.items()]]
+        options = [None, None, *[checked_number(*pair) for pair in filters.items()]]
     else:
         given = Arguments({"logits": logits}, where=where, temperature=temperature, **filters)
         backend, dtype, x = given.backend, given.dtype, given.floats("logits")
@@ -109,53 +102,6 @@ def constant(backend: Backend, value: ArrayLike) -> ArrayLike:
     if value is None or is_python_number(value) or backend.dtype_of(value) not in FLOATS:
         return value
     return backend.stop_gradient(value)
-
-
-def checked_options(
-    given: Arguments, x: Array, axis: int, filters: dict[str, ArrayLike]
-) -> list[ArrayLike]:
-    """The mask, the temperature, `top_k`, the share that `top_p` may drop, and `min_p`.
-
-    One that is known to do nothing is None.
-    """
-    shape = given.shape(x)
-    options: list[ArrayLike] = [given.mask(shape), given.temperature(shape, (axis,))]
-    for name, value in filters.items():
-        if given.native(name) is None and not is_host_array(given, name, value):
-            options.append(
-                _checked_number(name, value[()] if isinstance(value, np.ndarray) else value)
-            )
-        else:
-            Rows(shape, axis).check(name, given.form(name)[0])
-            options.append(_by_row(given, name, value, x))
-    return options
-
-
-def _checked_number(name: str, value: ArrayLike) -> float | None:
-    if value is None:
-        return None
-    if name == "top_k":
-        count = min(check_integer(name, value, 0), _MOST_CLASSES)
-        return count if count else None
-    share = check_number(name, value, 0, 1)
-    share = 1 - share if name == "top_p" else share
-    return share if share else None
-
-
-def _by_row(given: Arguments, name: str, value: ArrayLike, like: Array) -> Array:
-    backend = given.backend
-    if name == "top_k":
-        check_integers(name, given.form(name)[1])
-        return backend.cast(given.array(name), backend.index_dtype())
-    if name == "min_p":
-        return given.floats(name)
-    # Taken from 1 before it is rounded, as a number is.
-    if given.is_on_host(name):
-        return backend.from_host(
-            name, 1.0 - host_array(name, value).astype(float), given.working, like
-        )
-    top_p = given.floats(name)
-    return 1.0 - backend.cast(top_p, working(backend.dtype_of(top_p)))
 
 
 def survivors(

@@ -1,7 +1,7 @@
 """Losses over an axis of classes. Each op takes the labels and weights, and reduces too."""
 
 import math
-from typing import Any
+from typing import Any, NamedTuple
 
 from nanproof._calls.class_loss import ClassLoss
 from nanproof._calls.repeats import repeatable_loss
@@ -115,10 +115,16 @@ def _cross_entropy(backend: Backend, *arguments: Any) -> Array:
         if gamma is not None:
             losses = focused(backend, losses, backend.apply(_log1mexp, -losses), gamma)
         return rows.reduced(_class_weighted(backend, losses, rows.mass))
-    weights = rows.class_weight, rows.scale, rows.mass
-    return rows.reduced(
-        backend.apply(_nll_of_mixture, *scored, arrays.probs, smoothing, gamma, *weights)
+    mixture = _Mixture(
+        *scored,
+        probs=arrays.probs,
+        smoothing=smoothing,
+        gamma=gamma,
+        class_weight=rows.class_weight,
+        scale=rows.scale,
+        mass=rows.mass,
     )
+    return rows.reduced(backend.apply(_nll_of_mixture, *mixture))
 
 
 @op(
@@ -140,41 +146,46 @@ def _nll_of_class(
     return rows.nan_if_overflowed(rows.nll_at(index))
 
 
+class _Mixture(NamedTuple):
+    """The arrays of `_nll_of_class`, then a target that is spread by `probs` or by `smoothing`."""
+
+    logits: Array
+    mask: Array | None
+    temperature: Array | None
+    label: Array | None
+    counts: Array
+    probs: Array | None
+    smoothing: Array | None
+    gamma: Array | None
+    class_weight: Array | None
+    scale: Array | None
+    mass: Array | None
+
+
 @op("reduction")
-def _nll_of_mixture(
-    backend: Backend,
-    logits: Array,
-    mask: Array | None,
-    temperature: Array | None,
-    index: Array | None,
-    counts: Array,
-    probs: Array | None,
-    smoothing: Array | None,
-    gamma: Array | None,
-    class_weight: Array | None,
-    scale: Array | None,
-    mass: Array | None,
-) -> Array:
-    """For a target that is spread over the classes: by `probs`, by `smoothing` or by both."""
-    xp = backend.xp
+def _nll_of_mixture(backend: Backend, *arrays: Any) -> Array:
+    xp, given = backend.xp, _Mixture(*arrays)
+
+    def expected_under(probs: Array) -> Array:
+        weights = given.class_weight, given.scale
+        return backend.apply(_expected_nll, log_probs, probs, given.counts, *weights)
+
     # Masked here, so that a NaN shows in every class of its row.
-    kept = logits if mask is None else xp.where(mask, logits, -math.inf)
-    log_probs = backend.apply(_strict_log_softmax, kept, counts, temperature)
-    if gamma is not None:
-        log_probs = focused(backend, log_probs, backend.apply(_log1mexp, log_probs), gamma)
-    if index is not None:
-        losses = _class_weighted(backend, 0.0 - backend.pick(log_probs, index), mass)
+    kept = given.logits if given.mask is None else xp.where(given.mask, given.logits, -math.inf)
+    log_probs = backend.apply(_strict_log_softmax, kept, given.counts, given.temperature)
+    if given.gamma is not None:
+        log_probs = focused(backend, log_probs, backend.apply(_log1mexp, log_probs), given.gamma)
+    if given.label is not None:
+        losses = _class_weighted(backend, 0.0 - backend.pick(log_probs, given.label), given.mass)
     else:
-        assert probs is not None
-        probs = masked_target(backend, probs, mask)
-        losses = backend.apply(_expected_nll, log_probs, probs, counts, class_weight, scale)
-    if smoothing is None:
+        assert given.probs is not None
+        losses = expected_under(masked_target(backend, given.probs, given.mask))
+    if given.smoothing is None:
         return losses
-    live = backend.cast(log_probs > -math.inf, backend.dtype_of(logits))
+    live = backend.cast(log_probs > -math.inf, backend.dtype_of(given.logits))
     classes = backend.sum(live)
-    even = live * (1.0 / xp.where(classes > 0, classes, 1.0))
-    spread = backend.apply(_expected_nll, log_probs, even, counts, class_weight, scale)
-    smoothing = xp.where(smoothing > 1, math.nan, nan_if_bad(backend, smoothing))
+    spread = expected_under(live * (1.0 / xp.where(classes > 0, classes, 1.0)))
+    smoothing = xp.where(given.smoothing > 1, math.nan, nan_if_bad(backend, given.smoothing))
     infinite = xp.isinf(losses)
     smoothed = (1.0 - smoothing) * xp.where(infinite, 0.0, losses)
     smoothed = smoothed + gated_product(backend, spread, smoothing)

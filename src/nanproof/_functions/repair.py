@@ -80,19 +80,13 @@ def nan_to_num(
     [0.0, 65504.0, -1.0]
     """
     fills = {"nan": nan, "posinf": posinf, "neginf": neginf}
-    if plain := plain_operands(
-        [x, nan, *[f for f in (posinf, neginf) if f is not None]], numbers=True
-    ):
-        backend, dtype = plain
-        array: Tensor = x
-    else:
-        given = Arguments({"x": x}, **fills)
-        backend, dtype = given.backend, given.dtype
-        array = given.checked_when_run(given.floats("x"), late_shapes.of_rows, ())
-        for name, fill in fills.items():
-            if fill is not None or name == "nan":
-                fills[name] = given.number_or_floats(name)
-                check_broadcasts_to(name, given.shape(fills[name]), given.shape(array))
+    given = Arguments({"x": x}, **fills)
+    backend, dtype = given.backend, given.dtype
+    array = given.checked_when_run(given.floats("x"), late_shapes.of_rows, ())
+    for name, fill in fills.items():
+        if fill is not None or name == "nan":
+            fills[name] = given.number_or_floats(name)
+            check_broadcasts_to(name, given.shape(fills[name]), given.shape(array))
     nan, posinf, neginf = fills.values()
     posinf = LARGEST[dtype] if posinf is None else posinf
     neginf = -LARGEST[dtype] if neginf is None else neginf

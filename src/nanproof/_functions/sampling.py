@@ -1,12 +1,13 @@
 """Draws from categorical distributions, by the algorithms of `docs/sampling.md`."""
 
 import math
-from typing import Literal, NamedTuple, TypedDict, Unpack, overload
+from typing import Any, Literal, NamedTuple, TypedDict, Unpack, overload
 
 from nanproof._calls import late_shapes
 from nanproof._calls.arguments import Arguments, check_axis, check_flag, check_integer
 from nanproof._calls.checks import Fault, checked
 from nanproof._calls.dispatch import public
+from nanproof._calls.filter_options import checked_options
 from nanproof._calls.seeds import Rows, row_counters, seed_key, stepped
 from nanproof._core.backend import Backend, is_python_number
 from nanproof._core.draws import EXHAUSTED, HAS_NAN, MAX_DRAWS, NEGATIVE, NO_CLASS
@@ -16,7 +17,7 @@ from nanproof._core.typing import Array, ArrayLike, ArrayT, Input, Tensor
 from nanproof._formulas.categorical import Categorical
 from nanproof._formulas.guards import masked, stop_where
 from nanproof._formulas.stream import descend, gumbel, race
-from nanproof._functions.filters import checked_options, constant, filtered, is_spoilt, survivors
+from nanproof._functions.filters import constant, filtered, is_spoilt, survivors
 from nanproof._functions.softmax import _log_softmax
 from nanproof._kernels.cpu.sampling_plan import plan_draws
 
@@ -145,7 +146,7 @@ def sample(
     x = given.checked_when_run(x, late_shapes.of_rows, (axis,))
     options = checked_options(given, x, axis, filters)
     request = _Request(seed, step, num_samples, replacement, on_invalid)
-    draws = _draw(given, "logits", [x, *options], axis, request)
+    draws = _draw(given, "logits", _Scored(x, *options), axis, request)
     if not wants_log_probs:
         return request.filled(given.backend, draws)
     log_probs = _log_probs(given, x, axis, options, draws)
@@ -188,9 +189,20 @@ def sample_probs(
     p, request = given.floats("probs"), _Request(seed, step, num_samples, replacement, on_invalid)
     axis = check_axis(axis, given.shape(p))
     p = given.checked_when_run(p, late_shapes.of_rows, (axis,))
-    draws = _draw(given, "probs", [p, *[None] * 5], axis, request)
+    draws = _draw(given, "probs", _Scored(p), axis, request)
     result: ArrayT = request.filled(given.backend, draws)
     return result
+
+
+class _Scored(NamedTuple):
+    """Logits or probabilities, and the options that act on them."""
+
+    scores: Tensor
+    mask: ArrayLike = None
+    temperature: ArrayLike = None
+    top_k: ArrayLike = None
+    tail: ArrayLike = None  # the share that `top_p` may drop
+    min_p: ArrayLike = None
 
 
 class _Request(NamedTuple):
@@ -211,9 +223,7 @@ class _Request(NamedTuple):
         return self.shaped(backend, backend.xp.where(draws < 0, fill, draws))
 
 
-def _draw(
-    given: Arguments, name: str, arrays: list[ArrayLike], axis: int, request: _Request
-) -> Array:
+def _draw(given: Arguments, name: str, scored: _Scored, axis: int, request: _Request) -> Array:
     """The draws along a last axis, with a negative code for each that is invalid."""
     backend, xp, are_probs = given.backend, given.backend.xp, name == "probs"
     seed, step, num_samples, replacement, on_invalid = request
@@ -223,9 +233,9 @@ def _draw(
     elif on_invalid != "raise":
         raise ValueError(f'`on_invalid` must be "raise" or an integer, got {on_invalid!r}.')
     options = count, check_flag("replacement", replacement), are_probs
-    x, rows = backend.with_leading_axes(arrays[0], 1), Rows(given.shape(arrays[0]), axis)
+    x, rows = backend.with_leading_axes(scored.scores, 1), Rows(given.shape(scored.scores), axis)
     key_0, key_1 = seed_key(given, seed, x, rows)
-    arrays = [x, *arrays[1:], stepped(given, key_0, step, x, rows), key_1]
+    arrays = [*scored._replace(scores=x), stepped(given, key_0, step, x, rows), key_1]
     arrays = [
         a if a is None or is_python_number(a) else backend.to_last(constant(backend, a), axis)
         for a in arrays
@@ -236,23 +246,23 @@ def _draw(
     draws: Array = backend.run(task, [*arrays, row_counters(backend, arrays[0], arrays[-1])])
 
     def faults() -> list[Fault]:
-        code = xp.min(draws, axis=-1)
+        code, last = xp.min(draws, axis=-1), _Scored(*arrays[:-2])
         if are_probs:
-            code = xp.where(xp.any(arrays[0] < 0, axis=-1), NEGATIVE, code)
+            code = xp.where(xp.any(last.scores < 0, axis=-1), NEGATIVE, code)
         # Only the first bad row's cause is true, so that the error names that row.
         flat = backend.flatten(code)
         first = backend.reshape_like(backend.one_at(backend.first(flat < 0), flat), code)
         found = [Fault(name, text, first & xp.equal(code, key)) for key, text in _CAUSES.items()]
-        return [*_option_faults(backend, arrays[2:6], first), *found]
+        return [*_option_faults(backend, last, first), *found]
 
     if isinstance(on_invalid, str) and count:
         return checked(backend, draws, lambda: backend.truth(xp.any(draws < 0)), faults)
     return draws
 
 
-def _option_faults(backend: Backend, options: list[ArrayLike], among: Array) -> list[Fault]:
+def _option_faults(backend: Backend, scored: _Scored, among: Array) -> list[Fault]:
     """The bad entries of the options that are arrays, in the rows where `among` is true."""
-    found = []
+    found, options = [], (scored.temperature, scored.top_k, scored.tail, scored.min_p)
     for (name, highest), values in zip(_HIGHEST.items(), options, strict=True):
         if values is not None and not is_python_number(values):
             sound = (values >= 0) & (values <= 1 if highest == 1 else ~backend.xp.isinf(values))
@@ -282,22 +292,13 @@ def _log_probs(
 
 
 @op("reduction", planner=plan_draws, sized=True)
-def _sample(
-    backend: Backend,
-    scores: Array,
-    mask: Array | None,
-    temperature: Array | None,
-    top_k: Array | None,
-    tail: Array | None,
-    min_p: Array | None,
-    key_0: Array,
-    key_1: Array,
-    row: Array | None,
-    count: int,
-    replacement: bool,
-    are_probs: bool,
-) -> Array:
-    """`count` draws a row, with a negative code for each that is invalid."""
+def _sample(backend: Backend, *arguments: Any) -> Array:
+    """From the fields of `_Scored`, a key and a row counter, to `count` draws a row.
+
+    An invalid draw is a negative code.
+    """
+    *fields, key_0, key_1, row, count, replacement, are_probs = arguments
+    scores, mask, temperature, top_k, tail, min_p = _Scored(*fields)
     xp, key = backend.xp, (key_0, key_1)
     x = xp.log(scores) if are_probs else scores
     if mask is not None:

@@ -10,11 +10,11 @@ from typing import Any
 
 import keras
 
-from nanproof._diagnosis.call import Call
-from nanproof._diagnosis.frameworks import load
-from nanproof._diagnosis.guard import Guard
-from nanproof._diagnosis.trees import Pairs
-from nanproof._diagnosis.watch import Watcher
+from nanproof._diagnosis.reading.trees import Pairs
+from nanproof._diagnosis.running.call import Call
+from nanproof._diagnosis.running.frameworks import load
+from nanproof._diagnosis.watching.guard import Guard
+from nanproof._diagnosis.watching.watch import Watcher
 
 
 class Watch(keras.callbacks.Callback):  # type: ignore[misc]

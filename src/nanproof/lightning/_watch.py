@@ -5,10 +5,10 @@ from typing import Any
 
 from lightning.pytorch import Callback
 
-from nanproof._diagnosis.call import Call
 from nanproof._diagnosis.explain import is_explaining
+from nanproof._diagnosis.running.call import Call
 from nanproof._diagnosis.torch.guard import TorchGuard
-from nanproof._diagnosis.watch import Watcher
+from nanproof._diagnosis.watching.watch import Watcher
 
 
 class Watch(Callback):  # type: ignore[misc]

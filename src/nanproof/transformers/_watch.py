@@ -5,9 +5,9 @@ from typing import Any
 
 from transformers import TrainerCallback
 
-from nanproof._diagnosis.call import Call
+from nanproof._diagnosis.running.call import Call
 from nanproof._diagnosis.sites import stack
-from nanproof._diagnosis.watch import Watcher
+from nanproof._diagnosis.watching.watch import Watcher
 
 
 class Watch(TrainerCallback):  # type: ignore[misc]

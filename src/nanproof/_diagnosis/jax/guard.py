@@ -2,11 +2,11 @@
 
 from typing import Any
 
-from ..arrays import is_donated
-from ..call import Call
-from ..guard import DONATED, Guard, Judge
-from ..trees import Pairs
-from .state import FlaxState, flax_variables
+from nanproof._diagnosis.jax.state import FlaxState, flax_variables
+from nanproof._diagnosis.reading.arrays import is_donated
+from nanproof._diagnosis.reading.trees import Pairs
+from nanproof._diagnosis.running.call import Call
+from nanproof._diagnosis.watching.guard import DONATED, Guard, Judge
 
 
 class JaxGuard(Guard):

@@ -8,8 +8,8 @@ from typing import Any
 
 import jax
 
-from ..arrays import is_inexact
-from ..trees import Pairs
+from nanproof._diagnosis.reading.arrays import is_inexact
+from nanproof._diagnosis.reading.trees import Pairs
 
 _LOOPS = ("evaluate", "fit", "predict", "test_on_batch", "train_on_batch")
 

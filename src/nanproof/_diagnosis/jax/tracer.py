@@ -15,15 +15,21 @@ from jax.extend.core import set_current_trace
 from jax.tree_util import keystr
 from numpy.typing import NDArray
 
-from ..arrays import framework_of, unwrap
-from ..call import Call, Outcome
-from ..operations import Operation, Replay
-from ..provenance import Provenance
-from ..sites import Frame, describe, find_site, operation_name, owner_of, stack
-from ..tracer import NeedsPlainArguments, Tracer
-from ..trees import Pairs
-from .internals import EvalTrace, eval_jaxpr, eval_trace, flax_at_one_level
-from .state import FlaxState, KerasState, flax_variables, is_flax_object, model_in_a_loop
+from nanproof._diagnosis.jax.internals import EvalTrace, eval_jaxpr, eval_trace, flax_at_one_level
+from nanproof._diagnosis.jax.state import (
+    FlaxState,
+    KerasState,
+    flax_variables,
+    is_flax_object,
+    model_in_a_loop,
+)
+from nanproof._diagnosis.reading.arrays import framework_of, unwrap
+from nanproof._diagnosis.reading.trees import Pairs
+from nanproof._diagnosis.running.call import Call, Outcome
+from nanproof._diagnosis.running.tracer import NeedsPlainArguments, Tracer
+from nanproof._diagnosis.sites import Frame, describe, find_site, operation_name, owner_of, stack
+from nanproof._diagnosis.tracking.operations import Operation, Replay
+from nanproof._diagnosis.tracking.provenance import Provenance
 
 _ELEMENTWISE = frozenset(
     """abs acos acosh add add_any asin asinh atan atan2 atanh cbrt convert_element_type cos cosh

@@ -4,12 +4,12 @@ from typing import Any
 
 import numpy as np
 
-from ..arrays import is_donated
-from ..call import Call
-from ..frameworks import frameworks_of
-from ..guard import DONATED, Guard, Judge
-from ..python_state import GENERATORS, Bindings, HostState
-from ..trees import Pairs
+from nanproof._diagnosis.reading.arrays import is_donated
+from nanproof._diagnosis.reading.trees import Pairs
+from nanproof._diagnosis.running.call import Call
+from nanproof._diagnosis.running.frameworks import frameworks_of
+from nanproof._diagnosis.running.python_state import GENERATORS, Bindings, HostState
+from nanproof._diagnosis.watching.guard import DONATED, Guard, Judge
 
 # A larger array that the first step leaves alone is taken for the data set, and not copied again.
 _SMALL = 2**16

@@ -13,14 +13,14 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from ..arrays import framework_of, is_inexact
-from ..call import Call
-from ..causes import Kind
-from ..operations import Operation
-from ..overflows import LOUD_FUNCTIONS, is_overflow
-from ..sites import describe, find_site, operation_name, owner_of, stack
-from ..tracer import Tracer
-from ..trees import leaves, map_leaves
+from nanproof._diagnosis.reading.arrays import framework_of, is_inexact
+from nanproof._diagnosis.reading.trees import leaves, map_leaves
+from nanproof._diagnosis.running.call import Call
+from nanproof._diagnosis.running.tracer import Tracer
+from nanproof._diagnosis.sites import describe, find_site, operation_name, owner_of, stack
+from nanproof._diagnosis.tracking.causes import Kind
+from nanproof._diagnosis.tracking.operations import Operation
+from nanproof._diagnosis.tracking.overflows import LOUD_FUNCTIONS, is_overflow
 
 _WARNINGS = {"overflow": Kind.OVERFLOW, "divide by zero": Kind.POLE, "invalid value": Kind.INVALID}
 _WRITERS = ("copyto", "fill", "fill_diagonal", "place", "put", "putmask", "setitem", "sort")

@@ -8,12 +8,12 @@ from typing import Any
 
 import tensorflow as tf
 
-from ..arrays import all_finite
-from ..call import Call
-from ..guard import Guard, Judge
-from ..readings import tensorflow_size
-from ..trees import Pairs
-from .state import live_variables
+from nanproof._diagnosis.reading.arrays import all_finite
+from nanproof._diagnosis.reading.readings import tensorflow_size
+from nanproof._diagnosis.reading.trees import Pairs
+from nanproof._diagnosis.running.call import Call
+from nanproof._diagnosis.tensorflow.state import live_variables
+from nanproof._diagnosis.watching.guard import Guard, Judge
 
 
 class TensorFlowGuard(Guard):

@@ -5,9 +5,9 @@ from typing import Any
 
 import tensorflow as tf
 
-from ..arrays import is_inexact
-from ..python_state import subclasses
-from . import internals
+from nanproof._diagnosis.reading.arrays import is_inexact
+from nanproof._diagnosis.running.python_state import subclasses
+from nanproof._diagnosis.tensorflow import internals
 
 
 def read(handle: Any, dtype: Any) -> Any:

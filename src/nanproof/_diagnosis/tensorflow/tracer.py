@@ -10,15 +10,23 @@ from warnings import catch_warnings, filterwarnings
 import tensorflow as tf
 from numpy.typing import NDArray
 
-from ..arrays import framework_of, is_inexact, unwrap
-from ..call import Call, Outcome
-from ..operations import Operation
-from ..provenance import Provenance
-from ..sites import NOWHERE, Site, describe, find_site, keras_layer, operation_name, stack
-from ..tracer import NeedsPlainArguments, Tracer
-from ..trees import Pairs
-from . import internals
-from .state import Variables
+from nanproof._diagnosis.reading.arrays import framework_of, is_inexact, unwrap
+from nanproof._diagnosis.reading.trees import Pairs
+from nanproof._diagnosis.running.call import Call, Outcome
+from nanproof._diagnosis.running.tracer import NeedsPlainArguments, Tracer
+from nanproof._diagnosis.sites import (
+    NOWHERE,
+    Site,
+    describe,
+    find_site,
+    keras_layer,
+    operation_name,
+    stack,
+)
+from nanproof._diagnosis.tensorflow import internals
+from nanproof._diagnosis.tensorflow.state import Variables
+from nanproof._diagnosis.tracking.operations import Operation
+from nanproof._diagnosis.tracking.provenance import Provenance
 
 _ELEMENTWISE = frozenset(
     """Abs Acos Acosh Add AddN AddV2 Asin Asinh Atan2 Atanh Cast Cos Cosh Digamma Div Erfinv Exp

@@ -15,14 +15,14 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.nn.parameter import is_lazy
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
-from ..arrays import is_inexact, is_shard, stored_values
-from ..call import Call
-from ..guard import Guard, Judge, Reading
-from ..python_state import subclasses
-from ..readings import are_finite, sizes_of, torch_size
-from ..report import Explanation
-from ..trees import leaves
-from .state import graph_behind, is_plain, live_objects, weights_of
+from nanproof._diagnosis.reading.arrays import is_inexact, is_shard, stored_values
+from nanproof._diagnosis.reading.readings import are_finite, sizes_of, torch_size
+from nanproof._diagnosis.reading.trees import leaves
+from nanproof._diagnosis.reporting.report import Explanation
+from nanproof._diagnosis.running.call import Call
+from nanproof._diagnosis.running.python_state import subclasses
+from nanproof._diagnosis.torch.state import graph_behind, is_plain, live_objects, weights_of
+from nanproof._diagnosis.watching.guard import Guard, Judge, Reading
 
 # Running statistics are small. A larger buffer is a table or a frozen weight, and is not copied.
 _LARGEST_BUFFER = 2**18

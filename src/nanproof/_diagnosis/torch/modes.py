@@ -12,15 +12,23 @@ import torch
 from numpy.typing import NDArray
 from torch.overrides import TorchFunctionMode
 
-from ..arrays import is_shard
-from ..operations import Operation
-from ..provenance import Provenance
-from ..shadow import UNTRACKED
-from ..sites import Site, describe, find_site, keras_layer, operation_name, owner_of, stack
-from ..trees import leaves
-from . import internals
-from .internals import schema_of, tree_flatten, tree_leaves, tree_unflatten
-from .state import Journal, is_plain
+from nanproof._diagnosis.reading.arrays import is_shard
+from nanproof._diagnosis.reading.trees import leaves
+from nanproof._diagnosis.sites import (
+    Site,
+    describe,
+    find_site,
+    keras_layer,
+    operation_name,
+    owner_of,
+    stack,
+)
+from nanproof._diagnosis.torch import internals
+from nanproof._diagnosis.torch.internals import schema_of, tree_flatten, tree_leaves, tree_unflatten
+from nanproof._diagnosis.torch.state import Journal, is_plain
+from nanproof._diagnosis.tracking.operations import Operation
+from nanproof._diagnosis.tracking.provenance import Provenance
+from nanproof._diagnosis.tracking.shadow import UNTRACKED
 
 _SELECTIONS = {"where", "masked_fill", "fill"}  # tagged pointwise, but they ignore some operands
 _SHAPE_ONLY = ("_like", "new_empty", "new_empty_strided", "new_full")

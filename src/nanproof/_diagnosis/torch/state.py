@@ -10,9 +10,15 @@ import torch
 from torch.nn.parameter import is_lazy
 from torch.optim import Optimizer
 
-from ..arrays import gained_faults, has_memory, is_inexact, is_shard, stored_values
-from ..python_state import subclasses
-from . import internals
+from nanproof._diagnosis.reading.arrays import (
+    gained_faults,
+    has_memory,
+    is_inexact,
+    is_shard,
+    stored_values,
+)
+from nanproof._diagnosis.running.python_state import subclasses
+from nanproof._diagnosis.torch import internals
 
 
 def is_plain(x: Any) -> bool:

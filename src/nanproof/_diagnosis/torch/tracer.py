@@ -7,14 +7,14 @@ from typing import Any
 import torch
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
-from ..arrays import framework_of, is_shard, stored_values
-from ..call import Call, Outcome
-from ..provenance import Provenance
-from ..tracer import Tracer
-from ..trees import Pairs
-from . import internals
-from .modes import Assignments, Operations
-from .state import Journal, graph_behind, is_plain, is_sharded, state_of
+from nanproof._diagnosis.reading.arrays import framework_of, is_shard, stored_values
+from nanproof._diagnosis.reading.trees import Pairs
+from nanproof._diagnosis.running.call import Call, Outcome
+from nanproof._diagnosis.running.tracer import Tracer
+from nanproof._diagnosis.torch import internals
+from nanproof._diagnosis.torch.modes import Assignments, Operations
+from nanproof._diagnosis.torch.state import Journal, graph_behind, is_plain, is_sharded, state_of
+from nanproof._diagnosis.tracking.provenance import Provenance
 
 _OBSTACLES = ("requires grad", "requires_grad", "not differentiable", "require grad")
 

@@ -3,9 +3,9 @@
 import enum
 from dataclasses import dataclass
 
-from .arrays import Index
-from .history import Context
-from .sites import Site
+from nanproof._diagnosis.reading.arrays import Index
+from nanproof._diagnosis.sites import Site
+from nanproof._diagnosis.tracking.history import Context
 
 
 class Kind(enum.Enum):

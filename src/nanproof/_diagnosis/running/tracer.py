@@ -4,9 +4,9 @@ import abc
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
-from .call import Call, Outcome
-from .provenance import Provenance
-from .trees import Pairs
+from nanproof._diagnosis.reading.trees import Pairs
+from nanproof._diagnosis.running.call import Call, Outcome
+from nanproof._diagnosis.tracking.provenance import Provenance
 
 
 class NeedsPlainArguments(Exception):

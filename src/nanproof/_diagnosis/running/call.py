@@ -9,10 +9,10 @@ from dataclasses import dataclass, field
 from itertools import islice
 from typing import Any
 
-from .arrays import framework_of, is_inexact, is_scalar, unwrap
-from .contents import contents
-from .python_state import Bindings, objects_in
-from .trees import Pairs, leaves, map_leaves
+from nanproof._diagnosis.reading.arrays import framework_of, is_inexact, is_scalar, unwrap
+from nanproof._diagnosis.reading.contents import contents
+from nanproof._diagnosis.reading.trees import Pairs, leaves, map_leaves
+from nanproof._diagnosis.running.python_state import Bindings, objects_in
 
 _LEAVES_SEARCHED = 10_000  # of each captured variable, which may be a whole data set
 

@@ -4,11 +4,11 @@ The operation alone never decides. A cure for the wrong formula removes the NaN 
 number, so a formula that is not recognised gets none.
 """
 
-from . import patterns
-from .causes import Cause, Clue, Kind
-from .cures import Cure
-from .history import Context
-from .steps import Step
+from nanproof._diagnosis.reporting import patterns
+from nanproof._diagnosis.reporting.cures import Cure
+from nanproof._diagnosis.tracking.causes import Cause, Clue, Kind
+from nanproof._diagnosis.tracking.history import Context
+from nanproof._diagnosis.tracking.steps import Step
 
 # The operations that a row of masks spoils.
 _AT_MASKS = {

@@ -9,17 +9,31 @@ from typing import Any
 
 import numpy as np
 
-from .._core import routes
-from .arrays import all_finite, census, framework_of, is_inexact, stored_values, to_numpy, unwrap
-from .call import Call, Outcome
-from .causes import Cause
-from .contents import Unreadable, contents, is_labelled
-from .provenance import Provenance
-from .python_state import HostState
-from .report import NOT_POSITIVE_DEFINITE, Findings, Phase, Sighting, conclude
-from .sites import Site
-from .tracer import NeedsPlainArguments, Tracer
-from .trees import Pairs, abridged
+from nanproof._core import routes
+from nanproof._diagnosis.reading.arrays import (
+    all_finite,
+    census,
+    framework_of,
+    is_inexact,
+    stored_values,
+    to_numpy,
+    unwrap,
+)
+from nanproof._diagnosis.reading.contents import Unreadable, contents, is_labelled
+from nanproof._diagnosis.reading.trees import Pairs, abridged
+from nanproof._diagnosis.reporting.report import (
+    NOT_POSITIVE_DEFINITE,
+    Findings,
+    Phase,
+    Sighting,
+    conclude,
+)
+from nanproof._diagnosis.running.call import Call, Outcome
+from nanproof._diagnosis.running.python_state import HostState
+from nanproof._diagnosis.running.tracer import NeedsPlainArguments, Tracer
+from nanproof._diagnosis.sites import Site
+from nanproof._diagnosis.tracking.causes import Cause
+from nanproof._diagnosis.tracking.provenance import Provenance
 
 
 def run_traced(

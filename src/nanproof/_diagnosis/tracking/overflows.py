@@ -5,8 +5,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from .causes import Cause, Kind
-from .operations import Flags, Operation, Tainted
+from nanproof._diagnosis.tracking.causes import Cause, Kind
+from nanproof._diagnosis.tracking.operations import Flags, Operation, Tainted
 
 _KEPT = 256
 

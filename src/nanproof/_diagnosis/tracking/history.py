@@ -2,10 +2,10 @@
 
 from dataclasses import dataclass
 
-from .operations import Operation
-from .sites import Site
-from .steps import Graph, Step, common_name
-from .zeros import Rounding, Zeros
+from nanproof._diagnosis.sites import Site
+from nanproof._diagnosis.tracking.operations import Operation
+from nanproof._diagnosis.tracking.steps import Graph, Step, common_name
+from nanproof._diagnosis.tracking.zeros import Rounding, Zeros
 
 
 @dataclass(frozen=True)

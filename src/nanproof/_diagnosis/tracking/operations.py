@@ -7,9 +7,9 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from .arrays import Index, framework_of, is_inexact, to_numpy
-from .shadow import Labels
-from .sites import Site
+from nanproof._diagnosis.reading.arrays import Index, framework_of, is_inexact, to_numpy
+from nanproof._diagnosis.sites import Site
+from nanproof._diagnosis.tracking.shadow import Labels
 
 Flags = NDArray[np.bool_]
 Replay = Callable[[dict[int, NDArray[Any]]], Sequence[Any]]

@@ -14,8 +14,21 @@ from typing import Any
 
 import numpy as np
 
-from .arrays import framework_of, has_memory, stored_values, to_numpy, unwrap
-from .trees import CYCLIC, MAX_DEPTH, TOO_DEEP, Pairs, attributes_of, children_of
+from nanproof._diagnosis.reading.arrays import (
+    framework_of,
+    has_memory,
+    stored_values,
+    to_numpy,
+    unwrap,
+)
+from nanproof._diagnosis.reading.trees import (
+    CYCLIC,
+    MAX_DEPTH,
+    TOO_DEEP,
+    Pairs,
+    attributes_of,
+    children_of,
+)
 
 _LONGEST_ITERATOR = 100_000
 _NEVER_NAN = (str, bytes, bytearray, range, numbers.Rational, enum.Enum, type(None))

@@ -12,12 +12,19 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from .arrays import all_finite, first_index, framework_of, is_inexact, limits, to_numpy
-from .cancellation import cancelled
-from .operations import Flags, Operation, Tainted, reach, show_all
-from .shadow import Labels, Shadow, storage_of
-from .sites import Site
-from .steps import Graph, Step, common_name
+from nanproof._diagnosis.reading.arrays import (
+    all_finite,
+    first_index,
+    framework_of,
+    is_inexact,
+    limits,
+    to_numpy,
+)
+from nanproof._diagnosis.sites import Site
+from nanproof._diagnosis.tracking.cancellation import cancelled
+from nanproof._diagnosis.tracking.operations import Flags, Operation, Tainted, reach, show_all
+from nanproof._diagnosis.tracking.shadow import Labels, Shadow, storage_of
+from nanproof._diagnosis.tracking.steps import Graph, Step, common_name
 
 Operands = dict[int, NDArray[Any]]  # the float ones, by position
 

@@ -10,10 +10,10 @@ from typing import Any
 
 import numpy as np
 
-from .arrays import framework_of, is_inexact, to_numpy
-from .operations import Operation
-from .shadow import storage_of
-from .sites import Site
+from nanproof._diagnosis.reading.arrays import framework_of, is_inexact, to_numpy
+from nanproof._diagnosis.sites import Site
+from nanproof._diagnosis.tracking.operations import Operation
+from nanproof._diagnosis.tracking.shadow import storage_of
 
 _SPELLINGS = {
     "add": "add_any add_n",

@@ -5,9 +5,9 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from .arrays import framework_of, is_inexact, limits, to_numpy
-from .operations import Flags, Operation
-from .steps import Step, common_name
+from nanproof._diagnosis.reading.arrays import framework_of, is_inexact, limits, to_numpy
+from nanproof._diagnosis.tracking.operations import Flags, Operation
+from nanproof._diagnosis.tracking.steps import Step, common_name
 
 _ROUNDINGS = 8  # that the terms may have been through
 # These round nothing.

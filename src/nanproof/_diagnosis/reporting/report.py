@@ -5,10 +5,10 @@ import re
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
-from .advice import advise, in_words
-from .causes import Cause, Clue, Kind
-from .overflows import LOUD_FUNCTIONS
-from .sites import Site
+from nanproof._diagnosis.reporting.advice import advise, in_words
+from nanproof._diagnosis.sites import Site
+from nanproof._diagnosis.tracking.causes import Cause, Clue, Kind
+from nanproof._diagnosis.tracking.overflows import LOUD_FUNCTIONS
 
 Phase = Literal["input", "forward", "backward", "update"]
 

@@ -9,7 +9,7 @@ from contextlib import suppress
 from types import MemberDescriptorType, SimpleNamespace
 from typing import Any
 
-from .arrays import framework_of
+from nanproof._diagnosis.reading.arrays import framework_of
 
 Pairs = list[tuple[str, Any]]  # values with their names or paths
 

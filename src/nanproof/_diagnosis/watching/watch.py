@@ -10,8 +10,8 @@ from typing import Any, ParamSpec, TypeVar
 
 import numpy as np
 
-from . import alarm
-from .arrays import (
+from nanproof._diagnosis.explain import explain_step, is_explaining
+from nanproof._diagnosis.reading.arrays import (
     framework_of,
     gained_faults,
     is_donated,
@@ -20,13 +20,13 @@ from .arrays import (
     is_traced,
     to_numpy,
 )
-from .call import Call, loss_in
-from .explain import explain_step, is_explaining
-from .frameworks import frameworks_of, load
-from .guard import DONATED, Guard, Judge, Reading
-from .readings import are_finite, sizes_of
-from .report import Explanation
-from .trees import Pairs, leaves
+from nanproof._diagnosis.reading.readings import are_finite, sizes_of
+from nanproof._diagnosis.reading.trees import Pairs, leaves
+from nanproof._diagnosis.reporting.report import Explanation
+from nanproof._diagnosis.running.call import Call, loss_in
+from nanproof._diagnosis.running.frameworks import frameworks_of, load
+from nanproof._diagnosis.watching import alarm
+from nanproof._diagnosis.watching.guard import DONATED, Guard, Judge, Reading
 
 _Parameters = ParamSpec("_Parameters")
 _Result = TypeVar("_Result")

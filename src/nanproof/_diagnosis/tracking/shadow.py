@@ -13,7 +13,7 @@ from numpy.lib.array_utils import byte_bounds
 from numpy.lib.stride_tricks import as_strided
 from numpy.typing import NDArray
 
-from .arrays import framework_of
+from nanproof._diagnosis.reading.arrays import framework_of
 
 Labels = NDArray[np.int32]  # shaped like the array, or 0-d where one label serves every entry
 UNTRACKED = 0

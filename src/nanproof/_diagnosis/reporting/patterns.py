@@ -1,7 +1,7 @@
 """Recognise the textbook formulas that nanproof has a function for."""
 
-from .cures import Cure
-from .steps import Step
+from nanproof._diagnosis.reporting.cures import Cure
+from nanproof._diagnosis.tracking.steps import Step
 
 SOFTMAXES = "softmax|log_softmax|cross_entropy"
 _REARRANGING = "pick|clamp|add|diag|where|pad"

@@ -4,8 +4,8 @@ import importlib
 import sys
 from types import ModuleType
 
-from .arrays import framework_of, unwrap
-from .call import Call
+from nanproof._diagnosis.reading.arrays import framework_of, unwrap
+from nanproof._diagnosis.running.call import Call
 
 _DIFFERENTIABLE = ("torch", "tensorflow", "jax")
 
@@ -23,7 +23,7 @@ def frameworks_of(call: Call) -> list[str]:
 
 def load(framework: str, module: str) -> ModuleType:
     """Import a module of a framework's folder, if the private names that it needs are there."""
-    folder = f"{__package__}.{framework}"
+    folder = f"nanproof._diagnosis.{framework}"
     if framework != "numpy" and (missing := importlib.import_module(f"{folder}.internals").MISSING):
         raise RuntimeError(
             f"This release of {framework} has no {missing}, which nanproof needs to trace it. "

@@ -7,11 +7,11 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from .arrays import bad_rows, is_inexact, limits, to_numpy, unravel
-from .causes import Cause, Clue, Kind
-from .history import Context
-from .operations import Operation, show_all
-from .steps import common_name
+from nanproof._diagnosis.reading.arrays import bad_rows, is_inexact, limits, to_numpy, unravel
+from nanproof._diagnosis.tracking.causes import Cause, Clue, Kind
+from nanproof._diagnosis.tracking.history import Context
+from nanproof._diagnosis.tracking.operations import Operation, show_all
+from nanproof._diagnosis.tracking.steps import common_name
 
 MASK_MAKERS = {"filter_logits", "log_softmax"}
 _NEVER_OVERFLOW = frozenset(

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from .arrays import all_finite, framework_of, to_numpy
+from nanproof._diagnosis.reading.arrays import all_finite, framework_of, to_numpy
 
 
 def sizes_of(arrays: Sequence[Any]) -> list[float]:

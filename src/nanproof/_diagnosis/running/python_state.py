@@ -12,10 +12,10 @@ from typing import Any
 
 import numpy as np
 
-from .arrays import framework_of, gained_faults, is_inexact
-from .contents import contents
-from .sites import owner_of
-from .trees import Pairs, leaves
+from nanproof._diagnosis.reading.arrays import framework_of, gained_faults, is_inexact
+from nanproof._diagnosis.reading.contents import contents
+from nanproof._diagnosis.reading.trees import Pairs, leaves
+from nanproof._diagnosis.sites import owner_of
 
 # What a function can reach may be a whole data set.
 _OBJECTS_SEARCHED = 10_000

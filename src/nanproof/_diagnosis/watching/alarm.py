@@ -5,8 +5,8 @@ import statistics
 from collections.abc import Iterable, Sequence
 from typing import Any
 
-from .guard import Reading
-from .report import Explanation
+from nanproof._diagnosis.reporting.report import Explanation
+from nanproof._diagnosis.watching.guard import Reading
 
 _VALUES_SHOWN = _ROWS_SHOWN = 8
 _GROWTH = 10

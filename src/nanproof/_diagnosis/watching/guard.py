@@ -5,9 +5,9 @@ from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from typing import Any
 
-from .call import Call
-from .report import Explanation
-from .trees import Pairs
+from nanproof._diagnosis.reading.trees import Pairs
+from nanproof._diagnosis.reporting.report import Explanation
+from nanproof._diagnosis.running.call import Call
 
 DONATED = "The step's arrays were donated, so the state before it is gone."
 

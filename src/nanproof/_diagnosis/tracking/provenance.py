@@ -10,7 +10,7 @@ from typing import Any, Self
 import numpy as np
 from numpy.typing import NDArray
 
-from .arrays import (
+from nanproof._diagnosis.reading.arrays import (
     all_finite,
     bad_rows,
     census,
@@ -22,13 +22,13 @@ from .arrays import (
     to_numpy,
     unwrap,
 )
-from .births import MASK_MAKERS, born
-from .causes import Cause, Clue, Kind
-from .history import Context, History
-from .operations import Flags, Operation, Tainted, reach
-from .overflows import Overflows, taken_for_overflow
-from .shadow import UNTRACKED, Labels, Named, Role, Shadow
-from .sites import Site
+from nanproof._diagnosis.sites import Site
+from nanproof._diagnosis.tracking.births import MASK_MAKERS, born
+from nanproof._diagnosis.tracking.causes import Cause, Clue, Kind
+from nanproof._diagnosis.tracking.history import Context, History
+from nanproof._diagnosis.tracking.operations import Flags, Operation, Tainted, reach
+from nanproof._diagnosis.tracking.overflows import Overflows, taken_for_overflow
+from nanproof._diagnosis.tracking.shadow import UNTRACKED, Labels, Named, Role, Shadow
 
 # In a small array this many entries of a new fault get a label each, so that the report quotes
 # one that reached the result. In a large array, labels are merged, since each one costs a pass.

@@ -1,0 +1,1 @@
+"""Look at any array, container or model, without importing a framework."""

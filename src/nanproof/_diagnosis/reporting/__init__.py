@@ -1,0 +1,1 @@
+"""Choose the fault to blame and its cure, and write them up."""

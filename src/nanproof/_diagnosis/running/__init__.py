@@ -1,0 +1,1 @@
+"""Run a call under the tracers, and undo what it changes."""
