@@ -9,7 +9,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 import nanproof as nf
 from frameworks import normal
-from nanproof._functions import vectors
+from nanproof._functions import scans, vectors, weights
 
 tf = pytest.importorskip("tensorflow")
 
@@ -148,6 +148,26 @@ def test_only_unusual_rows_reach_the_formula_however_many_there_are(xla, monkeyp
     assert not np.any(marked(x)[0] == -1)
 
 
+@pytest.mark.parametrize("xla", [False, True])
+@pytest.mark.parametrize(
+    ("function", "op", "edge"),
+    [
+        (nf.logcumsumexp, scans._logcumsumexp, -np.inf),
+        (nf.weight_entropy, weights._normalized_abs_entropy, np.nan),
+    ],
+)
+def test_an_edge_that_would_send_a_whole_array_to_the_formula_is_ordinary(
+    function, op, edge, xla, monkeypatch
+):
+    x = tf.constant([[edge, 1.0, 0.0, edge, 2.0]])
+    expected = value_and_gradient(function, x)
+    formula = op.formula
+    monkeypatch.setattr(op, "formula", lambda b, x, *rest: formula(b, tf.ones_like(x), *rest))
+    found = tf.function(value_and_gradient, autograph=False, jit_compile=xla)(function, x)
+    for ours, theirs in zip(found, expected, strict=True):
+        assert_allclose(ours, theirs, 1e-6)
+
+
 def test_a_jacobian_and_a_vectorized_map_go_through_the_loop():
     x = tf.constant([[3.0, 4.0], [3e30, 4e30], [0.0, 0.0]])
 
@@ -161,6 +181,9 @@ def test_a_jacobian_and_a_vectorized_map_go_through_the_loop():
     jacobian, lengths = both(x)
     assert_allclose(jacobian[:, 0], [[0.6, 0.8], [0.6, 0.8], [0, 0]], 1e-6)
     assert_allclose(lengths, [5, 5e30, 0], 1e-6)
+    uneven = tf.gather(x, [[0, 2], [0, 1], [1, 1]])
+    lengths = tf.function(lambda x: tf.vectorized_map(nf.norm, x), autograph=False)(uneven)
+    assert_allclose(lengths, [[5, 0], [5, 5e30], [5e30, 5e30]], 1e-6)
 
 
 @pytest.fixture

@@ -152,7 +152,8 @@ class _Mended:
     ) -> list[Tensor]:
         """`results`, with those of `formula` in the rows that are not `ordinary`.
 
-        XLA needs fixed shapes, so each turn takes as many rows, and repeats one if it has too few.
+        XLA and `vectorized_map` need fixed shapes, so each turn takes as many rows, and repeats one
+        if it has too few.
         """
         arguments = [_constant(a) for a in arguments]
 
@@ -171,10 +172,14 @@ class _Mended:
 
         # TensorFlow's optimiser would turn `~(a < b)` into `a >= b`, which passes over NaN.
         pending = 1 - tf.cast(tf.squeeze(ordinary, 1), tf.float32)
-        _, *right = tf.while_loop(
-            lambda pending, *_: tf.reduce_any(pending > 0), turn, [pending, *results]
-        )
-        return list(right)
+        state = [pending, *results]
+        if pending.shape[0] == 1:  # XLA would hoist a lone row's formula out of a loop
+            return list(tf.cond(_any_left(*state), lambda: turn(*state), lambda: state)[1:])
+        return list(tf.while_loop(_any_left, turn, state)[1:])
+
+
+def _any_left(pending: Tensor, *_: Tensor) -> Tensor:
+    return tf.reduce_any(pending > 0)
 
 
 def _rows_in_a_turn(rows: Tensor) -> Any:

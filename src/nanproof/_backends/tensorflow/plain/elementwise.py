@@ -4,6 +4,7 @@ import math
 
 import tensorflow as tf
 
+from nanproof._backends.tensorflow import internals
 from nanproof._backends.tensorflow.plain.steps import (
     Option,
     Plain,
@@ -102,7 +103,9 @@ def logaddexp(steps: Steps, x: Tensor, y: Tensor) -> Plain:
     return Plain(value, lambda g: [g * tf.sigmoid(gap), g * tf.sigmoid(-gap)])
 
 
-def softplus(steps: Steps, x: Tensor) -> Plain:
+def softplus(steps: Steps, x: Tensor) -> Plain | None:
+    if internals.is_under_xla():  # which makes one pass of the formula, and more of these tests
+        return None
     value = tf.math.log1p(tf.exp(steps.finite(x)))
     return Plain(steps.finite(value), lambda g: [g * tf.sigmoid(x)])
 

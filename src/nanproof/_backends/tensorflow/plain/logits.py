@@ -202,13 +202,14 @@ def logcumsumexp(steps: Steps, x: Tensor, mask: Option, reverse: bool) -> Plain 
     """In float64, one running sum holds the digits and the range that float32 needs."""
     if steps.dtype != "float32":
         return None
-    weight = tf.exp(tf.cast(masked(mask, x, -math.inf), tf.float64))
+    x = masked(mask, x, -math.inf)
+    weight = tf.exp(tf.cast(x, tf.float64))
     totals = tf.cumsum(weight, -1, reverse=reverse)
     # A prefix with no weight is empty, unless some logit is low enough to have lost its own.
     empty = filling(row_min(totals) <= 0, lambda: tf.equal(totals, 0))
     value = tf.cast(tf.math.log(totals), x.dtype)
     size = tf.abs(value)
-    steps.require((row_min(masked(mask, x)) > -300) & (row_min(size) > 2.0**-22))
+    steps.require((row_min(masked(x > -math.inf, x)) > -300) & (row_min(size) > 2.0**-22))
     steps.require(row_sum(weight) < math.exp(300))
 
     def gradients(g: Tensor) -> list[Tensor]:

@@ -46,16 +46,19 @@ def normalized_entropy(steps: Steps, w: Tensor) -> Plain:
     )
     steps.require(steps.is_moderate(origin) & ~faint)
     weight = size / origin
-    total = steps.finite(row_sum(weight)) + tf.cast(tf.equal(peak, 0), w.dtype)
+    total = row_sum(weight) + tf.cast(tf.equal(peak, 0), w.dtype)
     confident = (total < 1.5) & (peak > 0)
     top = filling(confident, lambda: confident & tf.equal(size, peak))
     others = if_any(confident, lambda: row_sum(top(weight, 0.0)), total)
     logs = tf.math.log(tf.maximum(top(weight, 1.0), tiny))
     mean = row_sum(weight * logs) / total
-    return Plain(
-        tf.math.log1p(tf.where(confident, others, total - 1)) - mean,
-        lambda g: [(mean - logs) * tf.sign(w) * steps.factor(g, 1 / (total * origin))],
-    )
+
+    def gradients(g: Tensor) -> list[Tensor]:
+        # A whole layer is one row, too long to redo for a NaN. The mean spreads that anyway.
+        slope = steps.factor(g, 1 / (masked(total > 0, total, 1.0) * origin))
+        return [tf.math.multiply_no_nan((mean - logs) * slope, tf.sign(w))]
+
+    return Plain(tf.math.log1p(tf.where(confident, others, total - 1)) - mean, gradients)
 
 
 def target_mass(
