@@ -251,3 +251,12 @@ def test_a_backend_that_refuses_the_example_is_named():
 def test_bad_options_are_refused(fn, options, error, words):
     with pytest.raises(error, match=words):
         assert_accurate(fn, ROW, **options, **TORCH)
+
+
+def test_a_domain_in_which_nothing_can_be_judged_fails():
+    assert "no input in the domain" in failure(softplus, 0.5, domain=(1000, 1e6), **TORCH)
+    assert_accurate(nf.softplus, 0.5, domain=(1000, 1e6), **TORCH)
+
+
+def test_a_wrong_gradient_is_said_to_be_weighted():
+    assert "random weights" in failure(slightly_steep, 0.5, **TORCH)

@@ -348,6 +348,13 @@ CASES = {
         lambda x: nf.std(rows(x), correction=1).sum(),
         lambda a, b, c, d: (b - a) / mp.sqrt(2),
     ),
+    "deviation of one entry": Case(
+        Cure.ONE_ENTRY,
+        [2],
+        lambda x: (x + x.std()).sum(),
+        lambda x: x + nf.std(x, correction=1),
+        lambda a: a,
+    ),
     "cosine of tiny vectors": Case(
         Cure.COSINE,
         [v * 2**-90 for v in (3, 4, 1, 2)],

@@ -175,3 +175,11 @@ def test_a_fault_that_does_not_recur_is_still_reported():
     with pytest.raises(nf.NonFiniteError, match="The replay names no line") as caught:
         [watched() for _ in range(2)]
     assert (caught.value.step, caught.value.explanation.ok) == (1, False)
+
+
+def test_an_error_that_only_the_replay_raises_comes_first():
+    jax = pytest.importorskip("jax")
+    step = nf.watch(jax.jit(nf.cross_entropy))
+    with pytest.raises(nf.NonFiniteError) as caught:
+        step(jax.numpy.zeros((1, 2)), jax.numpy.array([2]))
+    assert "class index" in str(caught.value.explanation).splitlines()[0]

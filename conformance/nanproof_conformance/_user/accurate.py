@@ -112,6 +112,8 @@ def assert_accurate(
         for (result, miss), names in complaints.items():
             lines += [f"  {', '.join(names)}{result}: {miss.message}"]
             lines += [f"    for {miss.example}"] if miss.example else []
+        if any(miss.quantity == "reverse" for _, miss in complaints):
+            lines += ["A gradient is that of the result times fixed, random weights, summed."]
         raise AssertionError("\n".join(lines))
 
 

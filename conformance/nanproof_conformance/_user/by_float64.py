@@ -45,6 +45,9 @@ class Float64Check:
 
     def misses(self, place: Place, *, gradients: bool) -> list[Miss]:
         """Return the plainest example that was found of each kind of fault."""
+        tried = self._truths[1:]  # the example may lie outside the domain
+        if self._bounds and not any(np.isfinite(truth.value).any() for truth in tried):
+            return [Miss("value", "no input in the domain has a finite result, even in float64")]
         runner, gradients = place.runner(), gradients and place.has_gradients
         failing: dict[str, list[Truth]] = {}
         for truth in self._truths:

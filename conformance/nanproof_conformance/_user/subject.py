@@ -73,7 +73,8 @@ def places(backends: Sequence[str] | None, modes: Sequence[str] | None) -> list[
         if modes is None or mode.name in modes
     ]
     if not found:
-        raise ValueError(f"no installed backend runs {backends=} and {modes=}")
+        own = {name: [mode.name for mode in _usable(each)] for name, each in frameworks.items()}
+        raise ValueError(f"no installed backend runs {backends=} and {modes=}; they have {own}")
     return found
 
 

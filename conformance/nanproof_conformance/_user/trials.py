@@ -25,7 +25,7 @@ def bounds_by_name(domain: Any, names: Sequence[str]) -> dict[str, Bounds]:
         return {}
     wrong = ValueError(
         f"`domain` is {domain!r}; pass (low, high), or for each of the {len(names)} examples "
-        "such a pair or None"
+        "such a pair or None. An open end is math.inf or -math.inf"
     )
     try:
         is_one = all(np.isscalar(bound) for bound in domain)

@@ -197,6 +197,8 @@ def _for_invalid_value(culprit: Cause, step: Step) -> Cure | None:
         return Cure.PATCH if culprit.site.is_patchable else Cure.CROSS_ENTROPY
     if _is_angle(step) and Clue.ALMOST_ONE in culprit.clues:
         return Cure.ANGLE
+    if step.is_a("std|var"):
+        return Cure.ONE_ENTRY
     return Cure.MEAN if step.is_a("mean") else None
 
 

@@ -61,6 +61,10 @@ class Cure(enum.Enum):
     MULTIPLY = "0 times a mask's infinity is NaN. nf.multiply_no_nan(masked, w) is 0 where w is 0."
     NORM = "nf.norm(x) is sqrt(sum(x * x)) with no square formed, and has gradient 0 at 0."
     NORMALIZE = "nf.normalize(x) is x / norm(x), for tiny and huge x too. A zero vector stays 0."
+    ONE_ENTRY = (
+        "If a row has one entry, as a last batch may, correction=1 divides 0 by 0. nf.std, nf.var "
+        "and nf.standardize give 0 there. Pass on your own correction."
+    )
     PATCH = (
         "This is inside a library. nanproof.torch.patch(model) makes its softmax, attention and "
         "losses take rows that are masked throughout."

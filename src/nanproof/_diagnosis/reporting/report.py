@@ -215,9 +215,10 @@ def _zero(culprit: Cause) -> list[str]:
         return []
     rounding = context.rounding
     if rounding and (is_at_point or rounding.is_cancellation):
-        how = "cancellation, which leaves only rounding error" if rounding.is_cancellation else ""
+        left = "an exact 0 or a rounding error" if is_at_point else "only rounding error"
+        how = f"cancellation, which leaves {left}" if rounding.is_cancellation else "rounding"
         return [
-            f"Its operand got there by {how or 'rounding'}:",
+            f"Its operand got there by {how}:",
             f"  {_short(rounding.site)}, {rounding.name}: {rounding.detail}",
         ]
     if not is_at_point:

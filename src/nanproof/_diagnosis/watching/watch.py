@@ -37,6 +37,7 @@ _READINGS_KEPT = 100
 _LOWEST_SCALE = 2.0**-8
 _LOSS, _NORM = re.compile(r"\bloss\W*$"), re.compile(r"\bgrad(ient)?_norm\W*$")
 _SCALE = re.compile(r"\b(dynamic|loss)_scale(\W+scale)?\W*$")
+_UNKEPT = "the step depends on something that was not put back, such as an iterator or tf.random."
 _RESTORED = "The weights and the optimizer's state are as they were before this step."
 
 
@@ -245,14 +246,14 @@ class Watcher:
                 report = explain_step(replay, just_once=once, is_skipped=reading.is_scaled_gradient)
             except Exception as error:
                 found: Explanation | None = getattr(error, "explanation", None)
-                raised = f"It raised {type(error).__name__}: {error}"
-                report = found if found and not found.ok else Explanation(ok=True, _text=raised)
+                raised = (
+                    f"The replay raised {type(error).__name__}: {error}\n"
+                    f"Compiled code gives NaN for a bad value. If that is not the cause, {_UNKEPT}"
+                )
+                report = found if found and not found.ok else Explanation(ok=False, _text=raised)
         if not report.ok:
             return report
-        text = (
-            "The replay names no line. Unless the loss is infinite on purpose, the step depends "
-            "on something that was not put back, such as an iterator or tf.random."
-        )
+        text = f"The replay names no line. Unless the loss is infinite on purpose, {_UNKEPT}"
         return Explanation(ok=False, _text=f"{text}\n{report}")
 
 
