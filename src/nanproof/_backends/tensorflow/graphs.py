@@ -18,7 +18,7 @@ import tensorflow as tf
 from nanproof._backends.tensorflow import internals
 from nanproof._backends.tensorflow.gradients import is_float, pulled_back, with_gradients
 from nanproof._backends.tensorflow.operations import OPERATIONS, TensorFlowOperations
-from nanproof._backends.tensorflow.plain.steps import Plain, Steps
+from nanproof._backends.tensorflow.plain.steps import Plain, Steps, has_any
 from nanproof._core.backend import Backend
 from nanproof._core.op import Op, Task
 from nanproof._core.routes import Outcome, Ran, Refusal
@@ -132,7 +132,7 @@ class _Mended:
         right = self._redone(quick, self._steps.ordinary, of_formula, given) if wanted else []
         sources = [*self._moving, len(self._arguments)]
         # This may be a graph of its own, whose gradient can reach none of the value's tensors.
-        own = [tf.identity(a) if is_float(a) else a for a in given]
+        own = [tf.identity(a) if tf.is_tensor(a) else a for a in given]
 
         def attached(i: int, gradient: Tensor) -> Tensor:
             first = pulled_back(self._formula, [i])
@@ -165,10 +165,7 @@ class _Mended:
             ]
             fresh = [tf.zeros_like(is_pending), *formula(*taken)]
             pairs = zip((pending, *so_far), fresh, strict=True)
-            return [
-                tf.ensure_shape(tf.tensor_scatter_nd_update(old, rows[:, None], new), old.shape)
-                for old, new in pairs
-            ]
+            return [tf.ensure_shape(_with_rows(old, rows, new), old.shape) for old, new in pairs]
 
         # TensorFlow's optimiser would turn `~(a < b)` into `a >= b`, which passes over NaN.
         pending = 1 - tf.cast(tf.squeeze(ordinary, 1), tf.float32)
@@ -178,8 +175,15 @@ class _Mended:
         return list(tf.while_loop(_any_left, turn, state)[1:])
 
 
+def _with_rows(array: Tensor, rows: Tensor, new: Tensor) -> Tensor:
+    update = functools.partial(tf.tensor_scatter_nd_update, array, rows[:, None], new)
+    if array.shape.rank == 1 or array.shape[1]:
+        return update()
+    return tf.cond(tf.size(array, tf.int64) > 0, update, lambda: array)  # it refuses empty rows
+
+
 def _any_left(pending: Tensor, *_: Tensor) -> Tensor:
-    return tf.reduce_any(pending > 0)
+    return has_any(pending > 0)
 
 
 def _rows_in_a_turn(rows: Tensor) -> Any:

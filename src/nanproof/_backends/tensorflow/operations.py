@@ -25,6 +25,11 @@ def _stops_short(a: Tensor) -> bool:
     return bool(a.dtype == tf.float64 and internals.is_under_xla() and not internals.MISSING)
 
 
+def opaque(tensor: Tensor) -> Tensor:
+    """The same value, which Grappler does not take for a constant."""
+    return tf.raw_ops.PlaceholderWithDefault(input=tensor, shape=tensor.shape)
+
+
 class TensorFlowOperations(Backend):
     name = "tensorflow"
     xp: Any = tensorflow_namespace
@@ -53,7 +58,7 @@ class TensorFlowOperations(Backend):
         if tf.get_static_value(tensor) is None:
             return tensor
         # Grappler would regroup the arithmetic on a constant, and divide by way of its reciprocal.
-        return tf.raw_ops.PlaceholderWithDefault(input=tensor, shape=tensor.shape)
+        return opaque(tensor)
 
     def dtype_of(self, array: Tensor) -> str:
         return str(array.dtype.name)
@@ -88,8 +93,7 @@ class TensorFlowOperations(Backend):
         with tf.control_dependencies(asserted):
             # XLA drops assertions, even from a graph that was traced before. It knows the sizes,
             # and so refuses this. The placeholder keeps tracing from refusing it with no message.
-            size = [tf.cast(flag, tf.int32) - 1]
-            size = tf.raw_ops.PlaceholderWithDefault(input=size, shape=[1])
+            size = opaque(tf.stack([tf.cast(flag, tf.int32) - 1]))
             refusal = tf.fill(size, 0, name=re.sub(r"\W+", "_", message).strip("_"))
         with tf.control_dependencies([refusal]):
             return [tf.identity(array) for array in arrays]

@@ -73,13 +73,12 @@ def softmax(steps: Steps, x: Tensor, mask: Option, temperature: Option) -> Plain
     rows = None if temperature is None else _Rows(steps, x, mask, temperature)
     if rows is None:
         x = masked(mask, x, -math.inf)
-        probs = tf.nn.softmax(x)  # a bad row is NaN throughout
-        empty = filling(
-            tf.math.is_nan(probs[:, :1]),
-            lambda: tf.reduce_all(tf.equal(x, -math.inf), -1, keepdims=True),
-        )
-        probs = empty(probs, 0.0)
-        steps.finite(probs[:, :1])
+        # With oneDNN, the softmax of a bad row may be finite, so it is the logits that are tested.
+        total = row_sum(x)
+        steps.require(total < math.inf)
+        has_dead = total <= -math.inf
+        empty = if_any(has_dead, lambda: row_max(x) <= -math.inf, has_dead)
+        probs = filling(empty, lambda: empty)(tf.nn.softmax(x), 0.0)
     else:
         probs = rows.weight / rows.total
 
@@ -146,7 +145,9 @@ def _with_entry(x: Tensor, index: Tensor, number: Tensor) -> Tensor:
     if internals.is_under_xla() or not x.shape[1]:
         return tf.where(OPERATIONS.one_at(index, x), number, x)
     places = tf.stack([tf.range(tf.shape(x, tf.int64)[0]), index[:, 0]], -1)
-    return tf.tensor_scatter_nd_update(x, places, number[:, 0])
+    # `jacobian` refuses an update with int64 places, and int32 ones may not reach every entry.
+    cleared = tf.tensor_scatter_nd_sub(x, places, tf.gather_nd(x, places))
+    return tf.tensor_scatter_nd_add(cleared, places, number[:, 0])
 
 
 def nll_of_class(

@@ -7,7 +7,7 @@ from typing import NamedTuple, TypeAlias
 import tensorflow as tf
 
 from nanproof._backends.tensorflow import internals
-from nanproof._backends.tensorflow.operations import OPERATIONS
+from nanproof._backends.tensorflow.operations import OPERATIONS, opaque
 from nanproof._core.dtypes import SMALLEST_NORMAL
 from nanproof._core.typing import Tensor
 
@@ -47,7 +47,13 @@ def if_any(needed: Tensor, careful: Callable[[], Tensor], quick: Tensor) -> Tens
     """`careful()` if some row has need of it. In the other rows it must equal `quick`."""
     if internals.is_under_xla():  # which fuses the extra steps, but not across a branch
         return careful()
-    return tf.cond(tf.reduce_any(needed), careful, lambda: quick)
+    return tf.cond(has_any(needed), careful, lambda: quick)
+
+
+def has_any(flags: Tensor) -> Tensor:
+    """The test of a branch. If Grappler could fold it, a result might come out empty."""
+    found = tf.reduce_any(flags)
+    return found if internals.is_under_xla() else opaque(found)
 
 
 def filling(needed: Tensor, entries: Callable[[], Tensor]) -> Fill:
