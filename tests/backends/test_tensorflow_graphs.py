@@ -168,6 +168,12 @@ def test_an_edge_that_would_send_a_whole_array_to_the_formula_is_ordinary(
         assert_allclose(ours, theirs, 1e-6)
 
 
+def test_known_sizes_do_not_let_grappler_regroup_a_product():
+    x, weights = np.float32([[3e38, 0, 0, 0]] * 2), np.full((2, 4), 1e-28, "float32")
+    found = tf.function(lambda x, w: nf.std(x, weights=w), autograph=False)(x, weights)
+    assert_allclose(found, x.astype(float).std(-1), 1e-6)
+
+
 def test_a_jacobian_and_a_vectorized_map_go_through_the_loop():
     x = tf.constant([[3.0, 4.0], [3e30, 4e30], [0.0, 0.0]])
 

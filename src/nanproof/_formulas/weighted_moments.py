@@ -73,6 +73,7 @@ class WeightedDeviations(Extent):
         usual = coefficient(std / root * per_root)
         gained = dw * per_root * per_root
         moved = backend.sum(backend.divide(shares * dx, root) + dw * own * per_root)
-        terms = (shares + gained) * (dx * relative * 2.0 + dx * backend.divide(dx, divisor))
+        # Not a factor of 2, which a compiler may move next to a `relative` that has no room for it.
+        terms = (shares + gained) * ((dx + dx) * relative + dx * backend.divide(dx, divisor))
         excess = backend.sum(terms + (dw * own * own - dw * usual * usual)) - moved * moved
         return excess * inflation * (1.0 - backend.sum(gained) * inflation)

@@ -20,7 +20,7 @@ _MODES = (
     Mode("reloaded", ("rows",), quantities=(*FIRST_ORDER, "second"), reloads=True),
     Mode("reloaded-plain", ("rows",), quantities=FIRST_ORDER, reloads=True),
     Mode("xla"),
-    Mode("session", quantities=FIRST_ORDER),
+    Mode("session", OPTIONS, quantities=FIRST_ORDER),
     split_mode("distribute", {}),
 )
 

@@ -55,7 +55,8 @@ class _OrdinaryFirst(TensorFlowOperations):
             rows = _Rows(op, arguments)
             steps = Steps(rows.arguments[0])
             form = pkgutil.resolve_name(f"{__package__}.plain.{op.plain_form}")
-            plain = form(steps, *[_constant(a) for a in rows.arguments])
+            with internals.as_written():
+                plain = form(steps, *[_constant(a) for a in rows.arguments])
             if plain is not None:
                 self.was_used = True
                 return rows.restored(_Mended(op, rows, steps, plain).value())
@@ -106,7 +107,7 @@ class _Mended:
 
     def __init__(self, op: Op, rows: _Rows, steps: Steps, plain: Plain) -> None:
         self._arguments, self._steps, self._plain = rows.arguments, steps, plain
-        self._formula = functools.partial(op.formula, OPERATIONS)
+        self._formula = functools.partial(OPERATIONS.apply, op)
         self._moving = [i for i, a in enumerate(rows.arguments) if is_float(a)]
         self._ordinary, self._block = steps.ordinary, _rows_in_a_turn(rows.arguments[0])
 
@@ -125,7 +126,8 @@ class _Mended:
         if internals.is_saving():
             return of_formula(*given)
         self._steps.ordinary = self._ordinary
-        found = dict(enumerate(self._plain.gradients(tf.stop_gradient(incoming))))
+        with internals.as_written():
+            found = dict(enumerate(self._plain.gradients(tf.stop_gradient(incoming))))
         wanted = [i for i in self._moving if found.get(i) is not None]
         of_formula = pulled_back(self._formula, wanted)
         quick = [_summed_like(found[i], self._arguments[i]) for i in wanted]

@@ -6,6 +6,8 @@ If a release drops one, `MISSING` says which, and only the formulas run.
 import contextlib
 from collections.abc import Iterator, Sequence
 
+import tensorflow as tf
+
 from nanproof._core.private_names import PrivateNames
 from nanproof._core.typing import Tensor
 
@@ -20,6 +22,7 @@ is_saving = _private("tensorflow.python.saved_model.save_context:in_save_context
 _xla_context = _private("tensorflow.python.ops.control_flow_ops:get_enclosing_xla_context")
 _pack_tangents = _private("tensorflow.python.eager.forwardprop_util:pack_tangents")
 _context = _private("tensorflow.python.eager.context:context")
+_attribute_scope = _private("tensorflow.python.framework.ops:Graph._attr_scope")
 xla_svd = _private("tensorflow.compiler.tf2xla.ops.gen_xla_ops:xla_svd")
 
 MISSING = _private.missing()
@@ -32,6 +35,20 @@ def has_tangents(tensors: Sequence[Tensor]) -> bool:
 
 def is_under_xla() -> bool:
     return not MISSING and _xla_context() is not None
+
+
+@contextlib.contextmanager
+def as_written() -> Iterator[None]:
+    """Keep Grappler from regrouping the sums and products made here, which might then overflow.
+
+    It does so where sizes are known, but passes over an operation that has its own mark.
+    """
+    if MISSING or tf.executing_eagerly():
+        yield
+        return
+    mark = {"_grappler_ArithmeticOptimizer_AddOpsRewriteStage": tf.compat.v1.AttrValue(b=True)}
+    with _attribute_scope(tf.compat.v1.get_default_graph(), mark):
+        yield
 
 
 def has_op_callbacks() -> bool:

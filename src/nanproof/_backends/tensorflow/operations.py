@@ -13,7 +13,7 @@ from nanproof._backends.tensorflow.namespace._indexing import take_from_rows
 from nanproof._core.backend import Backend
 from nanproof._core.dtypes import EPS, FLOATS, INTEGERS
 from nanproof._core.host import host_array, refuse
-from nanproof._core.op import Task
+from nanproof._core.op import Op, Task
 from nanproof._core.typing import ArrayLike, Shape, Tensor
 
 _MOST_AXES = 8  # that TensorFlow's operations commonly take
@@ -59,6 +59,10 @@ class TensorFlowOperations(Backend):
             return tensor
         # Grappler would regroup the arithmetic on a constant, and divide by way of its reciprocal.
         return opaque(tensor)
+
+    def apply(self, op: Op, *arguments: Any) -> Tensor:
+        with internals.as_written():
+            return super().apply(op, *arguments)
 
     def dtype_of(self, array: Tensor) -> str:
         return str(array.dtype.name)
@@ -138,8 +142,9 @@ class TensorFlowOperations(Backend):
         return tf.reduce_sum(vectors * (a @ vectors), -2), vectors
 
     def svd(self, a: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-        if not _stops_short(a):
-            return super().svd(a)
+        if not _stops_short(a):  # a loaded function would ask for a gradient that may not exist
+            left, values, right = map(tf.stop_gradient, super().svd(a))
+            return left, values, right
         values, left, right = internals.xla_svd(a, _MOST_SWEEPS, EPS["float64"], "")
         columns = self.length(a)
         values, right = tf.reshape(values, tf.shape(a[..., 0, :])), tf.linalg.adjoint(right)
