@@ -168,6 +168,13 @@ def test_an_edge_that_would_send_a_whole_array_to_the_formula_is_ordinary(
         assert_allclose(ours, theirs, 1e-6)
 
 
+def test_the_fused_softmax_keeps_the_rule_for_a_row_of_a_million():
+    x = np.tile(np.float32([0, -0.1, -0.3, -0.7]), (1, 250_000))
+    weights = np.exp(x.astype(float))
+    found = tf.function(nf.softmax, autograph=False)(tf.constant(x))
+    assert_allclose(found, weights / weights.sum(), 1e-5)
+
+
 def test_known_sizes_do_not_let_grappler_regroup_a_product():
     x, weights = np.float32([[3e38, 0, 0, 0]] * 2), np.full((2, 4), 1e-28, "float32")
     found = tf.function(lambda x, w: nf.std(x, weights=w), autograph=False)(x, weights)

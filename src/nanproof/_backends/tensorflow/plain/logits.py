@@ -18,6 +18,7 @@ from nanproof._backends.tensorflow.plain.steps import (
     row_min,
     row_sum,
 )
+from nanproof._core.dtypes import EPS
 from nanproof._core.typing import Tensor
 
 _times_weight = tf.math.multiply_no_nan
@@ -69,16 +70,21 @@ class _Rows:
         return [of_shifted / self._temperature, None, -moment / self._temperature]
 
 
+def _fused_softmax(steps: Steps, x: Tensor) -> Tensor:
+    """With oneDNN, a bad row has a NaN in one place only, and a long row's total loses digits."""
+    rough = tf.nn.softmax(x)
+    total = row_sum(rough)
+    is_bad = tf.math.is_nan(total)
+    empty = if_any(is_bad, lambda: tf.reduce_all(x <= -math.inf, -1, keepdims=True), is_bad)
+    is_off = empty | (tf.abs(total - 1) > 4 * EPS[steps.dtype])
+    steps.require(empty | (total > 0.5))
+    return if_any(is_off, lambda: masked(~empty, rough / tf.where(is_off, total, 1)), rough)
+
+
 def softmax(steps: Steps, x: Tensor, mask: Option, temperature: Option) -> Plain:
     rows = None if temperature is None else _Rows(steps, x, mask, temperature)
     if rows is None:
-        x = masked(mask, x, -math.inf)
-        # With oneDNN, the softmax of a bad row may be finite, so it is the logits that are tested.
-        total = row_sum(x)
-        steps.require(total < math.inf)
-        has_dead = total <= -math.inf
-        empty = if_any(has_dead, lambda: row_max(x) <= -math.inf, has_dead)
-        probs = filling(empty, lambda: empty)(tf.nn.softmax(x), 0.0)
+        probs = _fused_softmax(steps, masked(mask, x, -math.inf))
     else:
         probs = rows.weight / rows.total
 
