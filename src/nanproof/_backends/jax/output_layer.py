@@ -69,10 +69,12 @@ def _scan(backend: Backend, task: Task, layer: Layer) -> Tensor:
     return scores.reshape(size * steps, -1)[:rows].reshape(*shape, -1)
 
 
-def _score(backend: Backend, task: Task, chunk: Layer) -> Tensor:
+def _operands(backend: Backend, chunk: Layer) -> tuple[Tensor, Tensor]:
+    return counted_hidden(backend, chunk), chunk.weight.astype(chunk.hidden.dtype)
+
+
+def _score(backend: Backend, task: Task, products: Tensor, chunk: Layer) -> Tensor:
     assert isinstance(task.op, LayerOp)
-    weight = chunk.weight.astype(chunk.hidden.dtype)
-    products = _product(counted_hidden(backend, chunk), weight, task.dtype)
     with jax.numpy_rank_promotion("allow"):
         return task.op.score(backend, products, chunk, *task.options)
 
@@ -84,7 +86,9 @@ def _by_row(chunks: Layer) -> dict[str, Tensor]:
 def _scores(backend: Backend, task: Task, chunks: Layer) -> Tensor:
     @functools.partial(jax.checkpoint, prevent_cse=False)
     def step(rows: dict[str, Tensor]) -> Tensor:
-        return _score(backend, task, chunks._replace(**rows))
+        chunk = chunks._replace(**rows)
+        products = _product("rf,cf->rc", *_operands(backend, chunk), task.dtype)
+        return _score(backend, task, products, chunk)
 
     return jax.lax.map(step, _by_row(chunks))
 
@@ -104,9 +108,19 @@ def _with_gradients(
     @functools.partial(jax.checkpoint, prevent_cse=False)
     def step(sums: dict[str, Tensor], rows: dict[str, Tensor]) -> tuple[Tensor, Tensor]:
         chunk = chunks._replace(**rows)
-        moving = {name: getattr(chunk, name) for name in moves}
-        scores, pull = jax.vjp(lambda own: _score(backend, task, chunk._replace(**own)), moving)
-        (found,) = pull(chunk.shares)
+        hidden, weight = _operands(backend, chunk)
+        scores, pull = jax.vjp(
+            lambda products, own: _score(backend, task, products, chunk._replace(**own)),
+            _product("rf,cf->rc", hidden, weight, task.dtype),
+            {name: getattr(chunk, name) for name in moves if name not in ("hidden", "weight")},
+        )
+        slopes, found = pull(chunk.shares)
+        # JAX would round these to a half, which is too coarse for a float32 tangent.
+        if "hidden" in moves:
+            of_hidden = _product("rc,cf->rf", slopes, weight, task.dtype)
+            found["hidden"] = jnp.where(chunk.counts, of_hidden, 0)
+        if "weight" in moves:
+            found["weight"] = _product("rc,rf->cf", slopes, hidden, task.dtype)
         return {name: total + found.pop(name) for name, total in sums.items()}, (scores, found)
 
     zeros = {
@@ -122,8 +136,6 @@ def _with_gradients(
 _summed_scores.defjvp(_with_gradients, symbolic_zeros=True)
 
 
-def _product(hidden: Tensor, weight: Tensor, dtype: str) -> Tensor:
-    precision = jax.lax.Precision.HIGHEST if hidden.dtype == dtype else None
-    return jnp.einsum(
-        "rf,cf->rc", hidden, weight, precision=precision, preferred_element_type=dtype
-    )
+def _product(axes: str, a: Tensor, b: Tensor, dtype: str) -> Tensor:
+    precision = jax.lax.Precision.HIGHEST if b.dtype == dtype else None
+    return jnp.einsum(axes, a, b.astype(a.dtype), precision=precision, preferred_element_type=dtype)

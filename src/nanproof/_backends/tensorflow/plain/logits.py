@@ -24,6 +24,8 @@ from nanproof._core.typing import Tensor
 _times_weight = tf.math.multiply_no_nan
 # A row whose weights add up to less is confident: taking 1 from its total would lose digits.
 _CONFIDENT = 1.5
+# In rows of up to this length, a pass over all entries is quicker than a step for each row.
+_SHORT = 64
 
 
 class _Rows:
@@ -100,7 +102,7 @@ def softmax(steps: Steps, x: Tensor, mask: Option, temperature: Option) -> Plain
 def _adding_at_top(rows: _Rows) -> Callable[[Tensor, Tensor], Tensor]:
     """What adds a number to the top entry of each confident row of an array."""
     confident, weight = rows.confident, rows.weight
-    if internals.is_under_xla():
+    if internals.is_under_xla() or (weight.shape[1] or math.inf) <= _SHORT:
         return lambda x, number: x + tf.floor(weight) * masked(confident, number)
     # Without fusion, a scatter in place saves whole passes.
     lines = tf.range(tf.shape(weight, tf.int64)[0])
