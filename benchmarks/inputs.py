@@ -28,7 +28,7 @@ SIZES = {
 
 #: The commonest functions are timed on these too.
 SHAPES = {
-    "cpu": [Input(s) for s in [(65536, 16), (4096, 1024), (128, 20004), (256, 131072)]],
+    "cpu": [Input(s) for s in [(65536, 16), (1024, 4096), (128, 20004), (256, 131072)]],
     "cuda": [
         Input(s, "bfloat16")
         for s in [(2**22, 16), (65536, 1024), (8192, 32768), (4096, 131072), (4, 2**22)]

@@ -346,3 +346,16 @@ def test_the_gradient_overflows_no_sooner_than_the_unfused_one(ad, reduction, fa
     (found,) = ad.gradients(loss, ad.array(np.zeros((3, 1))))
     total = size * factor / temperature * (64 if reduction == "sum" else 1)
     assert_allclose(ad.numpy(found)[:, 0], np.array([-2, 1, 1]) / 3 * total, 1e-5)
+
+
+def test_a_tangent_of_a_mean_in_halves_is_not_rounded_to_a_half():
+    jax = pytest.importorskip("jax")
+    rng, labels = np.random.default_rng(0), np.arange(6) % 4
+    halves = [jax.numpy.asarray(rng.normal(size=(n, 3)), "bfloat16") for n in (6, 4, 6, 4)]
+    singles = [x.astype("float32") for x in halves]
+
+    def plain(hidden, weight):
+        return -jax.nn.log_softmax(hidden @ weight.T)[np.arange(6), labels].mean()
+
+    found = jax.jvp(lambda h, w: nf.linear_cross_entropy(h, w, labels), halves[:2], halves[2:])
+    np.testing.assert_allclose(found, jax.jvp(plain, singles[:2], singles[2:]), 1e-5)
