@@ -527,6 +527,37 @@ def test_every_framework_gets_the_same_advice(ops, cure, x, fn):
     assert advised(report) == ([cure] if cure else []), str(report)
 
 
+MASKED_TOTALS = {
+    "a product": (True, lambda ops, x, ids, kept: x * ops.cast(kept, x.dtype)),
+    "a selection": (True, lambda ops, x, ids, kept: ops.where(kept, x, 0)),
+    "an exclusion": (True, lambda ops, x, ids, kept: ops.where(~kept, 0.0, x)),
+    "the comparison again": (True, lambda ops, x, ids, kept: ops.where(ids > 0, x, 0.0)),
+    "another comparison": (False, lambda ops, x, ids, kept: ops.where(ids > 1, x, 0.0)),
+    "another fill": (False, lambda ops, x, ids, kept: ops.where(kept, x, 1.0)),
+    "the other entries": (False, lambda ops, x, ids, kept: ops.where(kept, 0.0, x)),
+}
+
+
+@pytest.mark.parametrize("name", MASKED_TOTALS)
+def test_a_mean_is_advised_just_where_one_mask_selects_and_counts(ops, name):
+    is_mean, terms = MASKED_TOTALS[name]
+
+    def loss(x, ids):
+        kept = ids > 0
+        return ops.sum(terms(ops, x, ids, kept)) / ops.sum(ops.cast(kept, x.dtype))
+
+    report = nf.explain(loss, ops.array([1.0, 2.0]), ops.array([0, 0]))
+    assert not report.ok
+    assert (Cure.MEAN in advised(report)) == is_mean, str(report)
+
+
+def test_a_mean_is_advised_for_masked_fill():
+    def loss(x, kept):
+        return x.masked_fill(~kept, 0).sum() / kept.sum()
+
+    assert advised(nf.explain(loss, t(1.0, 2.0), t(False, False))) == [Cure.MEAN]
+
+
 def test_a_patch_is_advised_inside_a_library_and_is_exact():
     from nanproof.torch import patch
 

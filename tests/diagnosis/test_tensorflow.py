@@ -84,6 +84,8 @@ def test_a_bad_keras_weight_is_named(blames, model):
     report = explain(loss, np.ones((2, 3), np.float32))
     blames(report, "input", "matmul")
     assert "hidden/kernel holds 3 NaN" in str(report)
+    of_method = explain(model.call, tf.ones((2, 3)))
+    assert f"matmul: {kernel.path} holds 3 NaN" in str(of_method)
 
 
 @pytest.mark.parametrize("returns_loss", [False, True])

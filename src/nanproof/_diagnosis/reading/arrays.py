@@ -7,6 +7,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from nanproof._core.dtypes import INTEGERS
+
 Index = tuple[int, ...]
 
 
@@ -72,6 +74,15 @@ def is_inexact(x: Any) -> bool:
         case _:
             # The name catches bfloat16 and float8, which NumPy does not count as floats.
             return str(x.dtype.name).startswith(("float", "bfloat", "complex"))
+
+
+def is_whole_number(x: Any) -> bool:
+    """Tell whether `x` is an int, or an integer array with no axes that can be read."""
+    if framework_of(x) is None:
+        return isinstance(x, int)
+    name = getattr(x.dtype, "name", str(x.dtype)).removeprefix("torch.")
+    is_readable = not (getattr(x, "is_meta", False) or is_donated(x))
+    return name in INTEGERS and is_readable and len(x.shape) == 0
 
 
 def has_memory(x: Any) -> bool:

@@ -66,8 +66,12 @@ def attributes_of(node: Any) -> Pairs:
     return [(f".{name}", value) for name, value in found.items()]
 
 
+def is_keras_layer(x: Any) -> bool:
+    return (keras := sys.modules.get("keras")) is not None and isinstance(x, keras.Layer)
+
+
 def _weights_of(model: Any) -> list[tuple[str, Any]] | None:
-    if (keras := sys.modules.get("keras")) and isinstance(model, keras.Layer):
+    if is_keras_layer(model):
         return [(variable.path, variable) for variable in model.variables]
     if (torch := sys.modules.get("torch")) and isinstance(model, torch.nn.Module):
         named = [*model.named_parameters(), *model.named_buffers()]

@@ -4,6 +4,7 @@ from nanproof._diagnosis.reporting.cures import Cure
 from nanproof._diagnosis.tracking.steps import Step
 
 SOFTMAXES = "softmax|log_softmax|cross_entropy"
+_COMPARISONS = "eq|ne|gt|ge|lt|le|equal|not_equal|greater|greater_equal|less|less_equal"
 _REARRANGING = "pick|clamp|add|diag|where|pad"
 
 
@@ -134,10 +135,30 @@ def _is_centred(x: Step) -> bool:
 
 
 def is_masked_mean(quotient: Step) -> bool:
-    """Tell whether `quotient` is ``sum(x * mask) / sum(mask)``."""
+    """Tell whether `quotient` is ``sum(x * mask) / sum(mask)``, or the same with a `where`."""
     total, count = quotient.inputs[0], quotient.inputs[-1]
-    masks = [step.inputs[0] for step in count.made_as("sum")]
-    return any(mask in product.inputs for product in total.made_as("sum mul") for mask in masks)
+    applied = [mask for terms in total.made_as("sum mul|where") for mask in _masks_in(terms)]
+    counted = [step.inputs[0] for step in count.made_as("sum")]
+    return any(_is_same_mask(a, b) for a in applied for b in counted)
+
+
+def _masks_in(step: Step) -> list[Step]:
+    """Return the operands that make `step` 0 where they are false."""
+    if step.is_a("mul"):
+        return step.inputs
+    if len(step.inputs) != 3:
+        return []
+    condition, if_true, if_false = step.inputs
+    if if_true.fill == 0:
+        return condition.inputs if condition.is_a("not") else []
+    return [condition] if if_false.fill == 0 else []
+
+
+def _is_same_mask(a: Step, b: Step) -> bool:
+    """A comparison such as ``labels != padding`` is often written out twice."""
+    if a.name == b.name and a.is_a(_COMPARISONS):
+        return all(map(_is_same_mask, a.inputs, b.inputs))
+    return a is b or (a.constant is not None and a.constant == b.constant)
 
 
 def may_have_a_limit(quotient: Step) -> bool:

@@ -11,7 +11,7 @@ from typing import Any
 
 from nanproof._diagnosis.reading.arrays import framework_of, is_inexact, is_scalar, unwrap
 from nanproof._diagnosis.reading.contents import contents
-from nanproof._diagnosis.reading.trees import Pairs, leaves, map_leaves
+from nanproof._diagnosis.reading.trees import Pairs, is_keras_layer, leaves, map_leaves
 from nanproof._diagnosis.running.python_state import Bindings, objects_in
 
 _LEAVES_SEARCHED = 10_000  # of each captured variable, which may be a whole data set
@@ -92,7 +92,8 @@ def _variables(fn: Any) -> Iterator[tuple[str, Any]]:
         yield from Call(fn.func, fn.args, fn.keywords).arguments()
         yield from _variables(fn.func)
     elif inspect.ismethod(fn):
-        yield "self", fn.__self__
+        # A Keras weight's path starts with its model's name.
+        yield "" if is_keras_layer(fn.__self__) else "self", fn.__self__
         yield from ((f"self.{k}", v) for k, v in getattr(fn.__self__, "__dict__", {}).items())
     elif inspect.isfunction(fn := inspect.unwrap(fn)):
         with suppress(ValueError):  # a closed-over variable that has no value yet

@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from nanproof._diagnosis.reading.arrays import framework_of, is_inexact, to_numpy
+from nanproof._diagnosis.reading.arrays import framework_of, is_inexact, is_whole_number, to_numpy
 from nanproof._diagnosis.sites import Site
 from nanproof._diagnosis.tracking.operations import Operation
 from nanproof._diagnosis.tracking.shadow import storage_of
@@ -31,6 +31,7 @@ _SPELLINGS = {
     "neg": "negative",
     "nll_loss": "nll_loss2d_forward nll_loss_forward",
     "norm": "euclidean_norm linalg_vector_norm vector_norm",
+    "not": "bitwise_not invert logical_not",
     "pick": "dynamic_slice gather gather_v2 getitem index slice strided_slice take_along_axis",
     "pow": "integer_pow",
     "prod": "cumprod reduce_prod",
@@ -43,6 +44,8 @@ _SPELLINGS = {
     "where": "masked_fill select select_n select_v2",
 }
 _COMMON_NAMES = {own: name for name, spellings in _SPELLINGS.items() for own in spellings.split()}
+# The operands that stand in another order than in ``a - b`` and ``where(condition, a, b)``.
+_ORDERS = {"masked_fill": (1, 2, 0), "rsub": (1, 0), "select_n": (0, 2, 1)}
 _POWERS = {2.0: "square", 0.5: "sqrt", -0.5: "rsqrt", -1.0: "reciprocal"}
 # JAX runs each of these as several primitives, where the others have one operation.
 _COMPOSITES = frozenset(
@@ -145,10 +148,11 @@ class Graph:
         name = common_name(operation.name if is_composite else operation.primitive)
         if operation.site.function is not None:
             is_composite, name = True, operation.site.function
+        takes_numbers = operation.elementwise or name == "where"
         operands = [
             x
             for x in operation.operands
-            if framework_of(x) or (operation.elementwise and isinstance(x, int | float))
+            if framework_of(x) or (takes_numbers and isinstance(x, int | float))
         ]
         inputs = [self._step_of(x) for x in operands]
         if is_composite and self._composite and self._composite[0] == (operation.site, name):
@@ -169,7 +173,9 @@ class Graph:
         if step.is_a("norm|other_norm") and name == "norm":
             step.name = "norm" if _is_euclidean(operation, step) else "other_norm"
         self._composite = ((operation.site, name), step) if is_composite else None
-        for earlier in inputs[:: -1 if operation.primitive == "rsub" else 1]:
+        if len(order := _ORDERS.get(operation.primitive, ())) == len(inputs):
+            inputs = [inputs[i] for i in order]
+        for earlier in inputs:
             step.inputs.append(earlier)
             earlier.users.append(step)
         if is_composite:
@@ -186,7 +192,7 @@ class Graph:
         if known := self._makers.get(id(storage_of(x))):
             return known[1]
         step = Step("input")
-        if isinstance(x, int) or (is_inexact(x) and math.prod(getattr(x, "shape", ())) == 1):
+        if is_whole_number(x) or (is_inexact(x) and math.prod(getattr(x, "shape", ())) == 1):
             step.constant = to_numpy(x).item().real
             step.fill = _shortest(x)
         self._remember(x, step)
