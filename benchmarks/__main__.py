@@ -76,12 +76,9 @@ def every_function(timer: Timer, ways: Sequence[Framework], device: str) -> None
     for way in (way for way in ways if way.name == "torch"):
         results = timer.run(way, EVERY, inputs.SIZES[device])
         show(f"On torch: {title}", report.functions, results, memory=True)
-    # Eager JAX and XLA differ little from the compiled code beside them, and torch.compile calls
-    # the same kernels as torch. Name one in --match to have it.
-    left_out = [
-        "torch",
-        *(n for n in ("JAX", "TensorFlow XLA", "torch.compile") if n not in timer.match),
-    ]
+    # Eager JAX differs little from jax.jit, and torch.compile calls the same kernels as torch.
+    # Name one in --match to have it.
+    left_out = ["torch", *(name for name in ("JAX", "torch.compile") if name not in timer.match)]
     large = inputs.SIZES[device][:1]
     results = (r for way in ways if way.name not in left_out for r in timer.run(way, EVERY, large))
     show(f"Elsewhere, on {large[0]}: {title}", report.functions, results, memory=False)
@@ -136,9 +133,10 @@ def main() -> None:
         results = (r for way in ways for r in timer.run(way, COMMON[:1], inputs.OTHERS))
         show("log_softmax on other inputs: peer's time over ours", report.one_function, results)
     graphs = [way for way in ways if way.name in GRAPHS]
-    for name in LEAN[1:] if "unusual" in sections else ():
-        results = (r for way in graphs for r in timer.run(way, [(name, True)], inputs.UNUSUAL))
-        show(f"{name} with its gradient, on unusual rows", report.one_function, results)
+    if "unusual" in sections:
+        subjects = [(name, True) for name in LEAN[1:]]
+        results = (r for way in graphs for r in timer.run(way, subjects, inputs.UNUSUAL))
+        show("Unusual rows in TensorFlow graphs, with the gradient", report.each_way, results)
     if "penalty" in sections:
         results = (
             r for way in graphs for r in timer.run(way, [("weight_entropy", True)], inputs.WEIGHTS)

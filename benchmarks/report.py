@@ -5,6 +5,7 @@ from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 
+from benchmarks.calls import SUBJECTS
 from benchmarks.contest import Result
 
 
@@ -45,8 +46,9 @@ def functions(results: Sequence[Result], *, memory: bool) -> str:
         pair = _grouped(found, lambda result: result.gradient).values()
         return " / ".join(number(summary(group)) for group in pair)
 
-    rows = []
-    for name, own in _grouped(results, lambda result: result.subject).items():
+    rows, by_name = [], _grouped(results, lambda result: result.subject)
+    for name in filter(by_name.__contains__, SUBJECTS):
+        own = by_name[name]
         cells = [
             cell([r for r in own if r in column], _mean_speedup) for column in columns.values()
         ]
@@ -85,6 +87,16 @@ def one_function(results: Sequence[Result]) -> str:
     cases, ways = (list(dict.fromkeys(names)) for names in zip(*cells, strict=True))
     rows = [[case, *(cells.get((case, way), "") for way in ways)] for case in cases]
     return table(["input", *ways], rows)
+
+
+def each_way(results: Sequence[Result]) -> str:
+    """The speed-up of each function, in each way, on inputs of one shape."""
+    columns = _grouped(results, lambda r: f"{r.way}, {str(r.case).partition(', ')[2]}")
+    rows = [
+        [f"`{name}`", *(number(result.speedup) for result in own)]
+        for name, own in _grouped(results, lambda result: result.subject).items()
+    ]
+    return table(["function", *columns], rows)
 
 
 def bandwidth(results: Sequence[Result]) -> str:
