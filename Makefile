@@ -25,9 +25,10 @@ test-newest: install-newest
 	$(PYTEST)
 
 # The same packages as requirements.txt, without their pins, upgraded at every run.
+# Flax 0.12.12 cannot be imported beside JAX 0.12.2.
 install-newest:
 	$(NEWEST_PYTHON) -m venv $(NEWEST_VENV)
-	sed 's/==[^;]*//' requirements.txt > $(NEWEST_VENV)/requirements.txt
+	sed -e 's/==[^;]*//' -e 's/^jax\(lib\)\{0,1\}$$/&!=0.12.2/' requirements.txt > $(NEWEST_VENV)/requirements.txt
 	$(NEWEST_VENV)/bin/pip install --quiet --no-compile --upgrade \
 		--requirement $(NEWEST_VENV)/requirements.txt --editable .
 

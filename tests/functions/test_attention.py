@@ -152,6 +152,25 @@ def test_causal_attention_keeps_no_mask(queries, options):
     assert max(sizes) < 2**15
 
 
+@pytest.mark.parametrize("where_shape", [(1,), (6,), (6, 1), (2, 1, 1, 6), (4, 6, 6)])
+@pytest.mark.parametrize("features", [1, 3])
+def test_a_causal_mask_takes_strided_and_grouped_operands(where_shape, features, taken):
+    torch, rng = pytest.importorskip("torch"), np.random.default_rng(0)
+    shapes = (2, 4, features, 6), (1, 2, features, 6), (1, 2, features, 6)
+    leaves = [torch.tensor(rng.normal(size=shape), requires_grad=True) for shape in shapes]
+    q, k, v = (x.mT for x in leaves)
+    where = torch.tensor(rng.random(where_shape) < 0.7)
+    found = nf.attention(q, k, v, where=where, causal=True)
+    with torch.nn.attention.sdpa_kernel(torch.nn.attention.SDPBackend.MATH):
+        expected = torch.nn.functional.scaled_dot_product_attention(
+            q, k, v, where & torch.ones(6, 6, dtype=torch.bool).tril(), enable_gqa=True
+        )
+    torch.testing.assert_close(
+        *[(y, torch.autograd.grad(y.square().sum(), leaves)) for y in (found, expected)]
+    )
+    assert {route.name for route in taken} == {"native"}
+
+
 def test_a_bias_that_is_huge_throughout_a_row_keeps_its_gradient():
     fw, bias = FRAMEWORKS["torch"](), np.full(4, np.finfo("f4").min)
     (found,) = fw.gradients(

@@ -1,6 +1,5 @@
 """`check_finite`."""
 
-import inspect
 from typing import Any
 
 from nanproof._diagnosis.reading.arrays import (
@@ -12,7 +11,7 @@ from nanproof._diagnosis.reading.arrays import (
     to_numpy,
     unwrap,
 )
-from nanproof._diagnosis.reading.contents import Unreadable, contents
+from nanproof._diagnosis.reading.contents import Unreadable, contents, is_function
 from nanproof._diagnosis.reading.readings import are_finite, sizes_of
 from nanproof._diagnosis.reading.trees import abridged
 
@@ -50,7 +49,7 @@ def check_finite(tree: Any) -> None:
     >>> import nanproof as nf
     >>> nf.check_finite({"w": [1.0, 2.0], "step": 3})
     """
-    if isinstance(tree, str | bytes | type) or type(tree) is object or inspect.isroutine(tree):
+    if isinstance(tree, str | bytes | type) or type(tree) is object or is_function(tree):
         raise TypeError(
             f"tree has type {type(tree).__name__}, which check_finite cannot look into; "
             "pass an array, a model, or a dict, list or tuple of them"

@@ -103,11 +103,12 @@ def _attend(
         )
 
     if diagonal == "upper_left":
-        try:
-            return fused(q, mask, causal=True)
-        except RuntimeError:  # only some of torch's kernels take both
-            if mask is None:
-                raise
+        if mask is None:
+            return fused(q, None, causal=True)
+        # The kernel takes a mask beside its diagonal, which the public call refuses.
+        offsets = torch.where(_four(mask), q.new_zeros(()), -math.inf)
+        q, k, v = (x if x.stride(-1) == 1 else x.contiguous() for x in (q, k, v))
+        return internals.cpu_attention(q, k, v, 0.0, True, attn_mask=offsets, scale=scale)[0]
     if diagonal == "lower_right" and mask is None:
         # With the queries in reverse, each row of the mask is the last one moved along by a key.
         queries, keys = q.shape[-2], k.shape[-2]

@@ -3,7 +3,6 @@
 If a release drops one that the routes need, `MISSING` says which, and only the formulas run.
 """
 
-import inspect
 import sys
 from collections.abc import Callable
 from contextlib import AbstractContextManager
@@ -25,6 +24,7 @@ _function_modes = _private("torch:overrides._get_current_function_mode_stack")
 _is_jit_tracing = _private("torch:_C._is_tracing")
 _assert_async = _private("torch:_assert_async")
 efficient_attention = _private("torch:ops.aten._scaled_dot_product_efficient_attention")
+cpu_attention = _private("torch:ops.aten._scaled_dot_product_flash_attention_for_cpu")
 _FunctionBase = _private("torch:_C._FunctionBase")
 _private("torch.autograd.forward_ad:_current_level")
 # The shared library that links torch's OpenMP runtime.
@@ -94,7 +94,6 @@ FUSED_ATTENTION = getattr(torch, "_native_multi_head_attention", None)
 FUSED_ENCODER_LAYER = getattr(torch, "_transformer_encoder_layer_fwd", None)
 
 _REENTRANT = checkpoint.CheckpointFunction.forward.__code__
-_NOT_REENTRANT = inspect.unwrap(checkpoint.checkpoint).__code__
 
 
 def is_in_our_mode() -> bool:
@@ -172,7 +171,7 @@ def open_checkpoints() -> list[tuple[object, str]]:
     while frame is not None:
         if frame.f_code is _REENTRANT:
             found.append((frame.f_locals.get("ctx"), "run_function"))
-        elif frame.f_code is _NOT_REENTRANT:
+        elif frame.f_globals is vars(checkpoint):  # the function that has `gen` differs by release
             steps = getattr(frame.f_locals.get("gen"), "gi_frame", None)
             found.append((steps and steps.f_locals.get("new_frame"), "recompute_fn"))
         frame = frame.f_back

@@ -194,6 +194,11 @@ class TorchOperations(Backend):
             total.register_hook(_summed_over_ranks)
         return _summed_over_ranks(total)
 
+    def any(self, array: Tensor) -> Tensor:
+        if not is_distributed(array) or array.shape[-1] == 0:
+            return super().any(array)
+        return self.max(array.to(torch.uint8)) > 0  # torch 2.14 gathers the rows for its `any`
+
     def pick(self, array: Tensor, index: Tensor) -> Tensor:
         if is_distributed(array) or array.shape[-1] == 0:
             return super().pick(array, index)

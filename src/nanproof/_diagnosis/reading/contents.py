@@ -108,8 +108,13 @@ def is_labelled(x: Any) -> bool:
     )
 
 
+def is_function(x: Any) -> bool:
+    """A partial holds arguments, although Python 3.14 counts it as a routine."""
+    return inspect.isroutine(x) and not isinstance(x, functools.partial)
+
+
 def _holds_no_floats(x: Any) -> bool:
-    is_code = inspect.isclass(x) or inspect.isroutine(x) or inspect.ismodule(x)
+    is_code = inspect.isclass(x) or is_function(x) or inspect.ismodule(x)
     return is_code or isinstance(x, _NEVER_NAN)
 
 
