@@ -1,6 +1,6 @@
 """Measure what `nf.explain` costs on distilgpt2, against one plain forward and backward step.
 
-    python benchmarks/explain_cost.py [--batch 2] [--length 64] [--repeats 5] [--cpu-time]
+    python -m benchmarks.explain_cost [--batch 2] [--length 64] [--repeats 5] [--cpu-time]
 
 The exit status is 1 if a planted fault is missed, or if a ratio is over the limit. The last row
 has no limit: it also saves and restores the weights and the optimizer's state.

@@ -144,6 +144,13 @@ def test_the_default_dtype_serves_integers():
         torch.set_default_dtype(torch.float32)
 
 
+def test_other_libraries_that_are_imported_do_not_break_the_graph():
+    for name in ("flax.nnx", "jax", "keras", "pandas", "tensorflow", "xarray"):
+        pytest.importorskip(name)
+    result = compiled(lambda x: nf.softmax(2 * x, where=x < torch.inf))(leaf())
+    assert_close(result, (2 * leaf()).softmax(-1))
+
+
 def test_numpy_options_mix_with_tensors_under_compile():
     mask = np.array([True, False, True, True])
     result = compiled(lambda x: nf.softmax(x, where=mask))(leaf())

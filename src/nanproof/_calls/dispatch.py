@@ -29,8 +29,7 @@ def backend_of(value: object) -> Backend | None:
     """The backend of a framework's array; None for host data, which mixes with any."""
     if isinstance(value, _HOST_TYPES):
         return None
-    torch = sys.modules.get("torch")
-    if torch is not None and isinstance(value, torch.Tensor):
+    if _is_torch_tensor(value):
         from nanproof._backends.torch.backend import TORCH
 
         return TORCH
@@ -51,6 +50,11 @@ def backend_of(value: object) -> Backend | None:
     return array_api_backend(value)
 
 
+def _is_torch_tensor(value: object) -> bool:
+    torch = sys.modules.get("torch")
+    return torch is not None and isinstance(value, torch.Tensor)
+
+
 def _is_flax_variable(value: object) -> bool:
     nnx = sys.modules.get("flax.nnx")
     return nnx is not None and isinstance(value, nnx.Variable)
@@ -58,6 +62,9 @@ def _is_flax_variable(value: object) -> bool:
 
 def unwrapped(name: str, value: ArrayLike) -> ArrayLike:
     """The array inside a variable of Keras or Flax, or inside an array of xarray."""
+    # torch.compile cannot trace the hook by which a class such as Flax's answers `isinstance`.
+    if _is_torch_tensor(value):
+        return value
     if _is_flax_variable(value):
         return value[...]
     xarray = sys.modules.get("xarray")
