@@ -181,6 +181,16 @@ def test_known_sizes_do_not_let_grappler_regroup_a_product():
     assert_allclose(found, x.astype(float).std(-1), 1e-6)
 
 
+@pytest.mark.parametrize("temperature", [1.0, 0.5, 3.0])
+def test_a_constant_seed_does_not_let_grappler_cancel_the_noise_of_large_ties(temperature):
+    def draw(logits):
+        return nf.sample(logits, seed=7, num_samples=3, replacement=False, temperature=temperature)
+
+    # Equal logits are equally likely at any size, so they draw as zeros do.
+    found = tf.function(draw, autograph=False)(tf.fill((16, 4), 1e30))
+    assert_array_equal(found, draw(np.zeros((16, 4), "float32")))
+
+
 def test_a_jacobian_and_a_vectorized_map_go_through_the_loop():
     x = tf.constant([[3.0, 4.0], [3e30, 4e30], [0.0, 0.0]])
 

@@ -95,6 +95,8 @@ def gumbel(backend: Backend, key: Key, row: Array, like: Array) -> Array:
 def race(backend: Backend, scores: Array, noise: Array, live: Array, draw: Array) -> Array:
     """The live classes in falling order of `scores + noise`."""
     xp = backend.xp
+    # A fixed seed makes the noise a constant, around which TensorFlow would regroup the sums below.
+    noise = xp.where(live, noise, 0.0)
     total = scores + noise
     # A large score rounds its noise away, so what was lost breaks the ties.
     order = xp.argsort(noise - (total - scores), axis=-1, descending=True, stable=True)
