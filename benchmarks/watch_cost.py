@@ -15,6 +15,7 @@ from collections.abc import Callable
 import numpy as np
 
 import nanproof as nf
+from benchmarks import measure
 
 Timed = Callable[[], float]
 KERAS_BATCH, KERAS_STEPS = 2048, 10
@@ -69,6 +70,7 @@ def keras_fit() -> tuple[Timed, Timed]:
 
 
 def main() -> None:
+    measure.keep_freed_memory()
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("client", choices=["torch", "keras"])
     for name, default in (("batch", 4), ("length", 128), ("pairs", 15)):
